@@ -1,0 +1,1 @@
+"""Turns manifests into bundles. Only the command line imports this package."""
