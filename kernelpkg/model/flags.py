@@ -1,0 +1,67 @@
+"""Compiler flags: split as typed, with the noise dropped and the search folders taken out."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kernelpkg.errors import InputError
+from kernelpkg.model.typed import texts_of
+
+_FORWARDING = ("-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-Xlinker")
+_SEARCH = re.compile(r"(-I|--include-path|-isystem|--system-include)=?(.*)")
+_THREADS = re.compile(r"(?:--threads|-t)=?([0-9]*)")
+_FORWARDED_SEARCH = re.compile(r"(?:^|[=, ])-(?:I|isystem|iquote|idirafter)")
+_FLAG_FILE = re.compile(r"@|--options-file|-optf")
+
+
+class Flags(NamedTuple):
+    flags: tuple[str, ...]
+    include_dirs: tuple[str, ...]
+    system_include_dirs: tuple[str, ...]
+
+
+def flags_of(value: object, key: str) -> tuple[str, ...]:
+    """One string is split as a shell would. In a list, only an item like "-Xptxas -v" is."""
+    flags: list[str] = []
+    for item in texts_of(value, key):
+        forwarded = bool(flags) and flags[-1] in _FORWARDING
+        if isinstance(value, list) and (forwarded or not re.match(r"-(?![DIL])[\w+-]+\s", item)):
+            flags.append(item)
+            continue
+        try:
+            flags += shlex.split(item)
+        except ValueError as error:
+            raise InputError(f"cannot split {key}: {error}", "write one flag per item") from None
+    return tuple(flags)
+
+
+def sift(flags: Iterable[str]) -> Flags:
+    """Separate the search folders, which identity must know, and drop the job counts."""
+    kept: list[str] = []
+    plain: list[str] = []
+    system: list[str] = []
+    words = iter(flags)
+    for flag in words:
+        if search := _SEARCH.fullmatch(flag):
+            folders = system if "system" in search[1] else plain
+            folders += filter(None, (search[2] or next(words, "")).split(","))
+        elif threads := _THREADS.fullmatch(flag):
+            if not threads[1]:
+                next(words, None)
+        else:
+            group = [flag, next(words, "")] if flag in _FORWARDING else [flag]
+            _check_visible(group)
+            kept += filter(None, group)
+    return Flags(tuple(kept), tuple(plain), tuple(system))
+
+
+def _check_visible(group: list[str]) -> None:
+    """Refuse a flag that would change the build in a way that the identity cannot see."""
+    text = " ".join(group)
+    if _FLAG_FILE.match(group[0]) or _FLAG_FILE.match(group[-1]):
+        raise InputError(f"the flag {text!r} reads flags from a file", "list them in the manifest")
+    if text.startswith((*_FORWARDING[:2], "-iquote", "-idirafter")) and _FORWARDED_SEARCH.search(
+        text
+    ):
+        raise InputError(f"the flag {text!r} hides a search folder", "put it in include_dirs")

@@ -1,0 +1,87 @@
+"""What a bundle is built for, what a machine offers, and whether the two agree."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from kernelpkg.model.arch import Arch, Cuda
+
+# A requirement is met by an equal or newer version, or else only by an equal value.
+_AT_LEAST = frozenset({"glibc", "glibcxx", "cxxabi", "tvm-ffi"})
+
+
+class Target(NamedTuple):
+    """A `files` bundle may be bound to no arch and no CUDA version."""
+
+    arch: Arch | None = None
+    cuda: Cuda | None = None
+
+    def __str__(self) -> str:
+        arch = str(self.arch or "any")
+        return f"{arch} cu{self.cuda}" if self.cuda else arch
+
+
+class Host(NamedTuple):
+    """One GPU and the software around it, probed or declared.
+
+    `fact` answers a requirement's name with this machine's value, or None where it has none.
+    It is a function because a `cubin` needs no facts, and a hit should not pay to learn them.
+    """
+
+    arch: Arch
+    cuda: Cuda | None = None
+    driver: str | None = None
+    driver_cuda: Cuda | None = None
+    fact: Callable[[str], str | None] = lambda _name: None
+
+    def __str__(self) -> str:
+        text = str(self.arch)
+        if self.cuda:
+            text += f", CUDA {self.cuda}"
+        return f"{text}, driver {self.driver}" if self.driver else text
+
+    @property
+    def runtime_major(self) -> int | None:
+        """The major version of the CUDA runtime that this process uses, if it has one."""
+        if self.cuda:
+            return self.cuda.major
+        found = self.fact("cuda")
+        return int(found.split(".")[0]) if found else None
+
+
+def why_not(kind: str, target: Target, requires: Mapping[str, str], host: Host) -> str | None:
+    """Why a bundle cannot be used on `host`, or None if it can."""
+    if target.arch and not target.arch.runs_on(host.arch):
+        return f"{target.arch} does not run on a {host.arch.major}.{host.arch.minor} GPU"
+    if target.cuda and (reason := why_not_cuda(kind, target.cuda, host)):
+        return reason
+    for name, needed in requires.items():
+        found = host.fact(name)
+        if name in _AT_LEAST:
+            if found is None or version_tuple(found) < version_tuple(needed):
+                return f"needs {name} {needed} or newer, and this host has {found or 'none'}"
+        elif found != needed:
+            return f"needs {name} {needed}, and this host has {found or 'none'}"
+    return None
+
+
+def why_not_cuda(kind: str, cuda: Cuda, host: Host) -> str | None:
+    """Why nothing of this kind that is built with `cuda` runs on `host`, or None."""
+    if host.driver_cuda and cuda.major > host.driver_cuda.major:
+        needed = f"driver {cuda.driver_floor} or newer" if cuda.driver_floor else "a newer driver"
+        return f"CUDA {cuda} needs {needed}, and this host has {host.driver}"
+    if kind == "library":
+        if host.runtime_major not in (None, cuda.major):
+            return f"needs the CUDA {cuda.major} runtime, and this host uses {host.runtime_major}"
+    elif host.cuda and cuda.major > host.cuda.major:
+        return f"CUDA {cuda} is newer than this host's CUDA {host.cuda}"
+    return None
+
+
+def version_tuple(text: str) -> tuple[int, ...]:
+    """The leading numbers of a version, without trailing zeros: `2.36.0rc1` is (2, 36)."""
+    release = re.match(r"[0-9]{1,9}(?:\.[0-9]{1,9})*", text)
+    numbers = [int(part) for part in release[0].split(".")] if release else []
+    while numbers and numbers[-1] == 0:
+        numbers.pop()
+    return tuple(numbers)

@@ -1,0 +1,164 @@
+"""A registry's index of one module: its bundles, their labels and what was yanked."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kernelpkg.model import codec, names, refs
+from kernelpkg.model.arch import Arch, parse_arch
+from kernelpkg.model.bundle import Bundle, read_kind
+from kernelpkg.model.codec import Json, expect
+from kernelpkg.model.host import Target
+from kernelpkg.model.identity import conflicting_files, recipe_differences
+
+
+class Blob(NamedTuple):
+    """A zstd frame that unpacks to `unpacked` bytes: the next `files` files of a part, joined."""
+
+    sha256: str
+    size: int
+    unpacked: int
+    files: int = 1
+    arch: Arch | None = None
+
+
+class Listing(NamedTuple):
+    """One bundle, with enough of its record to rule it out without fetching more."""
+
+    digest: str
+    versions: tuple[str, ...]
+    key: str
+    sources_id: str
+    kind: str
+    target: Target
+    requires: Mapping[str, str]
+    record: Blob
+    blobs: tuple[Blob, ...]
+
+    @property
+    def size(self) -> int:
+        return self.record.size + sum(blob.size for blob in self.blobs)
+
+
+class Yank(NamedTuple):
+    """Withdraws the sources that `version` labels: for `archs`, or for all if it is empty."""
+
+    version: str
+    archs: tuple[Arch, ...]
+    reason: str
+
+    def covers(self, *archs: Arch | None) -> bool:
+        """A yanked arch stands for its capability: the bundle's, or that of the GPU it runs on."""
+        yanked = {arch.capability for arch in self.archs}
+        return not yanked or any(arch and arch.capability in yanked for arch in archs)
+
+    def to_json(self) -> Json:
+        return {**self._asdict(), "archs": list(map(str, self.archs))}
+
+    @staticmethod
+    def from_json(document: Json) -> "Yank":
+        return Yank(
+            names.check_version(expect(document["version"], str)),
+            tuple(map(parse_arch, codec.expect_list(document["archs"], str))),
+            expect(document["reason"], str),
+        )
+
+
+class Index(NamedTuple):
+    """`serial` grows with every change, so a client can refuse an index older than one it saw."""
+
+    name: str
+    serial: int = 0
+    bundles: tuple[Listing, ...] = ()
+    yanks: tuple[Yank, ...] = ()
+
+    @property
+    def versions(self) -> list[str]:
+        return list(dict.fromkeys(v for listing in self.bundles for v in listing.versions))
+
+    def labelled(self, version: str) -> list[Listing]:
+        return [listing for listing in self.bundles if version in listing.versions]
+
+    def with_listing(self, new: Listing) -> "Index":
+        """Add a bundle, or only its labels if it is listed already."""
+        listings = {listing.digest: listing for listing in self.bundles}
+        old = listings.get(new.digest, new)
+        versions = tuple(dict.fromkeys(old.versions + new.versions))
+        listings[new.digest] = old._replace(versions=versions)
+        return self._replace(bundles=tuple(listings.values()))
+
+    def to_json(self) -> Json:
+        return {
+            "name": self.name,
+            "serial": self.serial,
+            "bundles": [_listing_to_json(listing) for listing in self.bundles],
+            "yanks": [yank.to_json() for yank in self.yanks],
+        }
+
+    @staticmethod
+    def from_json(value: object) -> "Index":
+        document = expect(value, dict)
+        return Index(
+            names.check_name(expect(document["name"], str)),
+            expect(document["serial"], int),
+            tuple(map(_listing_from_json, codec.expect_list(document["bundles"], dict))),
+            tuple(map(Yank.from_json, codec.expect_list(document["yanks"], dict))),
+        )
+
+
+def rebinding(published: Bundle, new: Bundle) -> list[str]:
+    """How `new` comes from other sources than `published`, so that they cannot share a label.
+
+    A generator writes other flags and files for each target. Across targets, only the files that
+    it did not write can be compared.
+    """
+    differing = conflicting_files(published.inputs.files, new.inputs.files)
+    same_slot = (published.target, published.recipe.get("requires")) == (
+        new.target,
+        new.recipe.get("requires"),
+    )
+    if published.recipe.get("generated") and new.recipe.get("generated") and not same_slot:
+        return [f"{ref} differs" for ref in differing if refs.split(ref)[0] != refs.OWN]
+    found = recipe_differences(published.recipe, new.recipe)
+    found += [f"{ref} differs" for ref in differing]
+    if same_slot and not found and published.built_with == new.built_with:
+        # One compiler reads other files for one target only if a header was shadowed.
+        moved = published.inputs.files.keys() ^ new.inputs.files.keys()
+        found = [f"only one of them read {ref}" for ref in sorted(moved)]
+    return list(dict.fromkeys(found))
+
+
+def _listing_to_json(listing: Listing) -> Json:
+    return listing._asdict() | {
+        "target": codec.target_to_json(listing.target),
+        "requires": dict(listing.requires),
+        "record": _blob_to_json(listing.record),
+        "blobs": [_blob_to_json(blob) for blob in listing.blobs],
+    }
+
+
+def _listing_from_json(document: Json) -> Listing:
+    return Listing(
+        digest=names.check_digest(expect(document["digest"], str)),
+        versions=tuple(map(names.check_version, codec.expect_list(document["versions"], str))),
+        key=names.check_digest(expect(document["key"], str)),
+        sources_id=names.check_digest(expect(document["sources_id"], str)),
+        kind=read_kind(document["kind"]),
+        target=codec.target_from_json(expect(document["target"], dict)),
+        requires=codec.expect_table(document["requires"], str),
+        record=_blob_from_json(expect(document["record"], dict)),
+        blobs=tuple(map(_blob_from_json, codec.expect_list(document["blobs"], dict))),
+    )
+
+
+def _blob_to_json(blob: Blob) -> Json:
+    return blob._asdict() | {"arch": blob.arch and str(blob.arch)}
+
+
+def _blob_from_json(document: Json) -> Blob:
+    return Blob(
+        names.check_digest(expect(document["sha256"], str)),
+        codec.expect_size(document["size"]),
+        codec.expect_size(document["unpacked"]),
+        codec.expect_size(document["files"]),
+        codec.optional(document, "arch", parse_arch),
+    )

@@ -1,0 +1,50 @@
+"""The lock file: the exact bundles that a deployment uses."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kernelpkg.model import codec, limits, names
+from kernelpkg.model.codec import Json, expect
+from kernelpkg.model.host import Target
+from kernelpkg.model.typed import parse_toml
+
+_HEADER = f"# Written by `kernelpkg lock`. Do not edit.\nformat = {codec.FORMAT}\n"
+
+
+class Pin(NamedTuple):
+    """One bundle, under the label that it was asked for by."""
+
+    name: str
+    version: str
+    target: Target
+    key: str
+    digest: str
+
+
+def format_lock(pins: Iterable[Pin]) -> bytes:
+    """Sorted, so that the same bundles always give the same file.
+
+    Every value is a checked name, version or digest, so none needs escaping.
+    """
+    blocks = [_HEADER]
+    for pin in sorted(set(pins), key=lambda p: (p.name, p.version, str(p.target), p.digest)):
+        fields = {"name": pin.name, "version": pin.version, **codec.target_to_json(pin.target)}
+        fields |= {"key": pin.key, "digest": pin.digest}
+        blocks.append("[[bundle]]\n" + "".join(f'{k} = "{v}"\n' for k, v in fields.items()))
+    return "\n".join(blocks).encode()
+
+
+def parse_lock(data: bytes, what: str = "the lock file") -> tuple[Pin, ...]:
+    def read(document: Json) -> tuple[Pin, ...]:
+        return tuple(
+            Pin(
+                names.check_name(expect(table["name"], str)),
+                names.check_version(expect(table["version"], str)),
+                codec.target_from_json(table),
+                names.check_digest(expect(table["key"], str)),
+                names.check_digest(expect(table["digest"], str)),
+            )
+            for table in codec.expect_list(document.get("bundle", []), dict)
+        )
+
+    return codec.decode(data, what, read, limits.LOCK_FILE_BYTES, parse_toml)

@@ -1,0 +1,155 @@
+"""`module.toml`: what a module is."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from kernelpkg.errors import InputError
+from kernelpkg.model import typed
+from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cudas
+from kernelpkg.model.codec import without_empty
+from kernelpkg.model.flags import flags_of, sift
+from kernelpkg.model.names import check_name, check_version
+from kernelpkg.model.signature import Signature, check_kernel_name, parse_param
+from kernelpkg.model.typed import Table
+
+FILE_NAME = "module.toml"
+
+_COMPILED = {"include_dirs", "system_include_dirs", "flags", "source_flags", "patches", "cuda"}
+_EVERY_KIND = {"name", "version", "kind", "sources", "archs", "generated"}
+_KEYS = {
+    "cubin": _EVERY_KIND | _COMPILED | {"kernels"},
+    "library": _EVERY_KIND | _COMPILED | {"cxx_flags", "link_flags", "embedded_cubins"},
+    "files": _EVERY_KIND | {"requires"},
+}
+KINDS = tuple(_KEYS)
+
+
+class Manifest(NamedTuple):
+    """The fields are the file's keys. Paths are refs once the manifest is bound to its roots."""
+
+    name: str
+    version: str
+    sources: tuple[str, ...]
+    kind: str = "cubin"
+    include_dirs: tuple[str, ...] = ()
+    system_include_dirs: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    cxx_flags: tuple[str, ...] = ()
+    link_flags: tuple[str, ...] = ()
+    patches: tuple[str, ...] = ()
+    archs: tuple[Arch, ...] = ()
+    cuda: tuple[Cuda, ...] = ()
+    generated: bool = False  # written by a program for one target, so a label may cover several
+    source_flags: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # in place of the flags
+    embedded_cubins: Mapping[str, str] = MappingProxyType({})
+    kernels: Mapping[str, Signature] = MappingProxyType({})
+    requires: Mapping[str, str] = MappingProxyType({})
+
+    def rewrite(self, path: Callable[[str], str], flag: Callable[[str], str]) -> "Manifest":
+        """This manifest with every path and every flag passed through a function."""
+
+        def paths(items: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(map(path, items)))
+
+        return self._replace(
+            include_dirs=paths(self.include_dirs),
+            system_include_dirs=paths(self.system_include_dirs),
+            sources=paths(self.sources),
+            patches=paths(self.patches),
+            embedded_cubins={name: path(file) for name, file in self.embedded_cubins.items()},
+            flags=tuple(map(flag, self.flags)),
+            cxx_flags=tuple(map(flag, self.cxx_flags)),
+            link_flags=tuple(map(flag, self.link_flags)),
+            source_flags={path(s): tuple(map(flag, f)) for s, f in self.source_flags.items()},
+        )
+
+    def to_table(self) -> Table:
+        """The inverse of `parse_manifest`."""
+        table = {
+            key: [str(item) for item in value] if isinstance(value, tuple) else value
+            for key, value in self._asdict().items()
+        }
+        table["source_flags"] = {source: list(f) for source, f in self.source_flags.items()}
+        table["embedded_cubins"] = dict(self.embedded_cubins)
+        table["kernels"] = {k: {"params": list(map(str, p))} for k, p in self.kernels.items()}
+        table["requires"] = dict(self.requires)
+        return without_empty(table)
+
+
+def parse_manifest(table: Table) -> Manifest:
+    kind = _check_shape(table)
+
+    def texts(key: str) -> tuple[str, ...]:
+        return typed.texts_of(table.get(key, []), key)
+
+    def subtable(key: str) -> Table:
+        return typed.table_of(table.get(key, {}), key)
+
+    def strings(key: str) -> dict[str, str]:
+        return {name: typed.text_of(v, f"{key}.{name}") for name, v in subtable(key).items()}
+
+    nvcc = sift(flags_of(table.get("flags", []), "flags"))
+    cxx = sift(flags_of(table.get("cxx_flags", []), "cxx_flags"))
+    return Manifest(
+        name=check_name(typed.text_of(table["name"], "name")),
+        version=check_version(typed.text_of(table["version"], "version")),
+        kind=kind,
+        sources=texts("sources"),
+        include_dirs=texts("include_dirs") + nvcc.include_dirs + cxx.include_dirs,
+        system_include_dirs=(
+            texts("system_include_dirs") + nvcc.system_include_dirs + cxx.system_include_dirs
+        ),
+        flags=nvcc.flags,
+        cxx_flags=cxx.flags,
+        link_flags=flags_of(table.get("link_flags", []), "link_flags"),
+        patches=texts("patches"),
+        archs=parse_archs(texts("archs")),
+        cuda=parse_cudas(texts("cuda")),
+        generated=typed.boolean_of(table.get("generated", False), "generated"),
+        source_flags={s: _source_flags(s, v) for s, v in subtable("source_flags").items()},
+        embedded_cubins=strings("embedded_cubins"),
+        kernels={check_kernel_name(k): _signature(k, v) for k, v in subtable("kernels").items()},
+        requires=strings("requires"),
+    )
+
+
+def _check_shape(table: Table) -> str:
+    typed.check_keys(table, Manifest._fields)
+    kind = typed.choice_of(table.get("kind", "cubin"), "kind", KINDS)
+    if misplaced := [key for key in table if key not in _KEYS[kind] and table[key]]:
+        fits = " or ".join(f'"{k}"' for k in KINDS if misplaced[0] in _KEYS[k])
+        raise InputError(
+            f"a {kind} module has no {misplaced[0]}", f"remove it, or set kind = {fits}"
+        )
+    if missing := [
+        k for k in ("name", "version", "sources") if not typed.texts_of(table.get(k, []), k)
+    ]:
+        raise InputError(
+            f"missing key {', '.join(map(repr, missing))}",
+            "a manifest needs name, version and sources, above its first [table]",
+        )
+    if kind == "cubin" and not table.get("kernels"):
+        raise InputError(
+            "a cubin module must declare its kernels",
+            'add [kernels.NAME] with params = ["x: ptr", "n: i32"], or run `kernelpkg init`',
+        )
+    return kind
+
+
+def _source_flags(source: str, value: object) -> tuple[str, ...]:
+    sifted = sift(flags_of(value, f"source_flags of {source}"))
+    if sifted.include_dirs or sifted.system_include_dirs:
+        raise InputError(f"source_flags of {source} names a search folder", "use include_dirs")
+    return sifted.flags
+
+
+def _signature(name: str, value: object) -> Signature:
+    table = typed.table_of(value, f"kernels.{name}")
+    if stray := [key for key in table if key in Manifest._fields]:
+        raise InputError(
+            f"{stray[0]} is inside [kernels.{name}]", "move it above the first [table]"
+        )
+    typed.check_keys(table, ["params"], f" in [kernels.{name}]")
+    items = typed.texts_of(table.get("params", []), f"kernels.{name}.params")
+    return tuple(parse_param(text) for item in items for text in item.split(",") if text.strip())

@@ -1,0 +1,59 @@
+"""The strings that become file names and URLs. Each is checked here before it is used as one."""
+
+import re
+
+from kernelpkg.errors import InputError
+from kernelpkg.model import limits
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*(?:/[A-Za-z0-9_][A-Za-z0-9_.-]*)*")
+_VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+def check_name(name: str) -> str:
+    if len(name) > limits.NAME_LENGTH or not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name[:300]!r} is not a module name",
+            f"use up to {limits.NAME_LENGTH} letters, digits and _ . - with / between groups",
+        )
+    return name
+
+
+def check_version(version: str) -> str:
+    if not _VERSION.fullmatch(version):
+        raise InputError(
+            f"{version[:300]!r} is not a version label",
+            "use up to 100 letters, digits and . _ + - as in 1.0 or 1.0+patched",
+        )
+    return version
+
+
+def check_digest(digest: str) -> str:
+    if not _DIGEST.fullmatch(digest):
+        raise InputError(f"{digest[:100]!r} is not a SHA-256 digest")
+    return digest
+
+
+def check_member(path: str) -> str:
+    """The path of a file in a bundle: relative, normal, and never leaving the bundle's folder."""
+    parts = path.split("/")
+    if not path.isprintable() or "" in parts or "." in parts or ".." in parts:
+        raise InputError(f"{path[:300]!r} is not a plain relative path")
+    if parts[0] == "bundle.json":
+        raise InputError("a bundle cannot hold a file of its own named bundle.json", "rename it")
+    return path
+
+
+def split_pin(text: str) -> tuple[str, str]:
+    """Read `name==version`."""
+    name, _, version = text.partition("==")
+    return check_name(name.strip()), check_version(version.strip())
+
+
+def slug(name: str) -> str:
+    """A module's name as one path segment."""
+    return name.replace("/", "~")
+
+
+def unslug(segment: str) -> str:
+    return segment.replace("~", "/")

@@ -1,0 +1,92 @@
+"""Choosing a bundle. Errors, `status` and `explain` all print the trace that this returns."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.host import Host, Target, why_not
+from kernelpkg.model.identity import conflicting_files
+from kernelpkg.model.index import Yank
+
+
+class Candidate(NamedTuple):
+    """A bundle on offer. `where` is its folder in a cache, or its registry."""
+
+    digest: str
+    kind: str
+    target: Target
+    requires: Mapping[str, str]
+    where: str
+
+
+class Verdict(NamedTuple):
+    """`reason` is None for the candidate that was taken."""
+
+    candidate: Candidate
+    reason: str | None
+
+    def __str__(self) -> str:
+        return f"{self.candidate.target} ({self.candidate.digest[:12]}): {self.reason or 'taken'}"
+
+
+class Resolution(NamedTuple):
+    """`trace` has the candidates that came closest first."""
+
+    chosen: Candidate | None
+    trace: tuple[Verdict, ...]
+
+
+def resolve(
+    host: Host,
+    candidates: Iterable[Candidate],
+    objection: Callable[[Candidate], str | None] = lambda _candidate: None,
+    locked: Collection[str] | None = None,
+) -> Resolution:
+    """Take the best candidate that `host` can run and that nothing objects to.
+
+    `objection` holds the costly checks, of a bundle's inputs and bytes. It is asked best first,
+    and no more once a candidate passes. Ties go to the earlier candidate.
+    """
+    runnable: list[Candidate] = []
+    ruled_out: list[Verdict] = []
+    for candidate in candidates:
+        reason = why_not(candidate.kind, candidate.target, candidate.requires, host)
+        if reason is None and locked is not None and candidate.digest not in locked:
+            reason = "is not in the lock file"
+        if reason is None:
+            runnable.append(candidate)
+        else:
+            ruled_out.append(Verdict(candidate, reason))
+
+    chosen = None
+    trace = []
+    for candidate in sorted(runnable, key=lambda c: _rank(c.target)):
+        reason = f"{chosen.target} is preferred" if chosen else objection(candidate)
+        trace.append(Verdict(candidate, reason))
+        if reason is None:
+            chosen = candidate
+    return Resolution(chosen, (*trace, *ruled_out))
+
+
+def _rank(target: Target) -> tuple[int, ...]:
+    """Lower is better: the most specific arch, then the newest CUDA."""
+    major, minor = target.cuda or (0, 0)
+    return *(target.arch.preference if target.arch else (1, 0)), -major, -minor
+
+
+class YankedSources(NamedTuple):
+    """A yank, with the sources that its label stood for. It holds under any label or compiler."""
+
+    yank: Yank
+    key: str
+    files: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return f"version {self.yank.version} was yanked: {self.yank.reason}"
+
+    def hides(self, bundle: Bundle, host: Host) -> bool:
+        return (
+            bundle.key == self.key
+            and self.yank.covers(bundle.target.arch, host.arch)
+            and not conflicting_files(self.files, bundle.inputs.files)
+        )

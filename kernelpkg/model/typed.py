@@ -1,0 +1,88 @@
+"""TOML as people type it: any common encoding, numbers for strings, a string for a list."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from kernelpkg.errors import InputError
+
+Table = dict[str, Any]
+
+_SPACES = re.compile("[\u00a0\u2007\u202f\u3000]")
+
+
+def parse_toml(data: bytes) -> Table:
+    """Floats keep their text, so `version = 1.10` is not version 1.1."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not UTF-8", "save the file as UTF-8") from None
+    text = re.sub("\r\n?", "\n", text).rstrip("\x1a")
+    try:
+        return tomllib.loads(text, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid TOML: {error}", _syntax_hint(text, error)) from None
+
+
+def _syntax_hint(text: str, error: Exception) -> str:
+    number = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1][:200] if number else ""
+    if re.search("[\u201c\u201d\u2018\u2019]", line):
+        return f"replace the curly quotes with straight ones in: {line}"
+    if _SPACES.search(line):
+        return f"replace the non-breaking space with a plain one in: {line}"
+    advice = 'put text in quotes, as in version = "1.0.0", and close every quote and bracket'
+    return f"{advice}; the line is: {line}" if line.strip() else advice
+
+
+def nearest(word: str, valid: Iterable[str]) -> str:
+    """A hint that names the closest valid word, or else all of them."""
+    import difflib
+
+    valid = sorted(valid)
+    close = difflib.get_close_matches(word[:100].lower(), valid, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(valid)}"
+
+
+def check_keys(table: Table, valid: Collection[str], where: str = "") -> None:
+    """One error for all the unknown keys."""
+    if unknown := [key for key in table if key not in valid][:10]:
+        raise InputError(
+            f"unknown key {', '.join(map(repr, unknown))}{where}",
+            " ".join(dict.fromkeys(nearest(key, valid) for key in unknown)),
+        )
+
+
+def text_of(value: object, key: str) -> str:
+    if isinstance(value, str | int) and not isinstance(value, bool) and "\0" not in str(value):
+        return str(value).strip()
+    raise InputError(f"{key} must be text, not {value!r:.100}", "put the value in quotes")
+
+
+def texts_of(value: object, key: str) -> tuple[str, ...]:
+    """A list of strings, without the empty ones. A lone value is a list of one."""
+    items = value if isinstance(value, list) else [value]
+    return tuple(filter(None, (text_of(item, key) for item in items)))
+
+
+def table_of(value: object, key: str) -> Table:
+    if not isinstance(value, dict):
+        raise InputError(f"{key} must be a table", f"start it with a line [{key}]")
+    return value
+
+
+def choice_of(value: object, key: str, valid: Collection[str]) -> str:
+    if (word := text_of(value, key).lower()) not in valid:
+        raise InputError(f"{key} cannot be {value!r}", nearest(word, valid))
+    return word
+
+
+def boolean_of(value: object, key: str) -> bool:
+    if isinstance(value, bool):
+        return value
+    yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return choice_of(value, key, yes + no) in yes
