@@ -1,0 +1,112 @@
+"""This machine's answers to a bundle's requirements, found without importing what they describe.
+
+cpu, glibc, glibcxx, cxxabi, tvm-ffi    what a `library` was built against
+cuda                                    the CUDA runtime of this Python's torch
+python                                  as in 3.12
+package:NAME                            the version of an installed distribution
+"""
+
+import functools
+import os
+import re
+import sys
+from importlib.machinery import PathFinder
+
+from kernelpkg.files import list_folder
+from kernelpkg.model.host import version_tuple
+
+
+def lookup(name: str) -> str | None:
+    match name.partition(":"):
+        case "cpu", "", "":
+            return os.uname().machine
+        case "python", "", "":
+            return f"{sys.version_info.major}.{sys.version_info.minor}"
+        case "glibc", "", "":
+            return _glibc()
+        case "glibcxx" | "cxxabi", "", "":
+            return _libstdcxx_versions().get(name)
+        case "cuda", "", "":
+            return _torch_cuda()
+        case "tvm-ffi", "", "":
+            return package_version("apache-tvm-ffi")
+        case "package", ":", package:
+            return package_version(package)
+    return None
+
+
+def package_folder(name: str) -> str | None:
+    """The real folder of the top-level package `name`."""
+    if (module := sys.modules.get(name)) is not None:
+        folders = getattr(module, "__path__", None)
+    else:
+        spec = PathFinder.find_spec(name)
+        if spec is None or spec.origin is None:
+            from importlib.util import find_spec  # knows editable installs too
+
+            spec = find_spec(name)
+        folders = spec and spec.submodule_search_locations
+    return next(map(os.path.realpath, folders or ()), None)
+
+
+@functools.cache
+def package_version(distribution: str) -> str | None:
+    """Read from folder names, since importing `importlib.metadata` costs more than a whole hit."""
+    stem = re.sub(r"[-_.]+", "_", distribution).lower()
+    pattern = re.compile(rf"{re.escape(stem)}-([^-]+)(?:\.dist|-py[\d.]+\.egg)-info", re.I)
+    for folder in sys.path:
+        for entry in list_folder(folder or "."):
+            if match := pattern.fullmatch(entry):
+                return match[1]
+    return None
+
+
+def mapped_file(soname: str) -> str | None:
+    """The path of a shared library that this process has loaded."""
+    try:
+        with open("/proc/self/maps", errors="replace") as maps:
+            match = re.search(rf" (/.*/{re.escape(soname)}[.\d]*)$", maps.read(), re.M)
+    except OSError:
+        return None
+    return match[1] if match else None
+
+
+def _glibc() -> str | None:
+    try:
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
+    except (OSError, ValueError):
+        return None
+
+
+@functools.cache
+def _torch_cuda() -> str | None:
+    if (folder := package_folder("torch")) is None:
+        return None
+    try:
+        with open(f"{folder}/version.py", errors="replace") as file:
+            match = re.search(r"^cuda\b.*= *['\"](\d+\.\d+)", file.read(), re.M)
+    except OSError:
+        return None
+    return match[1] if match else None
+
+
+@functools.cache
+def _libstdcxx_versions() -> dict[str, str]:
+    """The newest symbol versions of the libstdc++ that this process has, or would get."""
+    soname = "libstdc++.so.6"
+    if (path := mapped_file(soname)) is None:
+        import ctypes
+
+        try:
+            ctypes.CDLL(soname)
+        except OSError:
+            return {}
+        if (path := mapped_file(soname)) is None:
+            return {}
+    with open(path, "rb") as file:
+        image = file.read()
+    return {
+        prefix.lower(): max(map(bytes.decode, found), key=version_tuple)
+        for prefix in ("GLIBCXX", "CXXABI")
+        if (found := re.findall(prefix.encode() + rb"_([0-9][0-9.]*)\0", image))
+    }

@@ -1,0 +1,142 @@
+"""Settings: a flag beats the environment, which beats `kernelpkg.toml`."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import platformdirs
+
+from kernelpkg.errors import InputError
+from kernelpkg.files import read_users_file
+from kernelpkg.model import limits, typed
+from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cuda
+
+_PREFIX = "KERNELPKG_"
+_FILE_NAME = "kernelpkg.toml"
+
+
+class Settings(NamedTuple):
+    """A field is `KERNELPKG_FIELD` in the environment and `field` in the file."""
+
+    cache: Path | None = None
+    path: tuple[Path, ...] = ()
+    registry: tuple[str, ...] = ()
+    arch: tuple[Arch, ...] = ()
+    cuda: Cuda | None = None
+    gpu: str | None = None
+    on_miss: str = "background"
+    offline: bool = False
+    lock: Path | None = None
+    trusted_keys: tuple[str, ...] = ()
+    allow_unsigned: bool = False
+    token: str | None = None
+    ca_bundle: Path | None = None
+    timeout: float = 20.0
+    flashinfer: bool = False
+    shipped_tuning: bool = False
+
+    def __repr__(self) -> str:
+        return "Settings(...)"  # the token, and perhaps a registry's URL, hold secrets
+
+    def to_environment(self) -> dict[str, str]:
+        """Variables that give another process these settings, whatever file it would read."""
+        variables = {f"{_PREFIX}CONFIG": os.devnull}
+        for field, value in self._asdict().items():
+            items = value if type(value) is tuple else () if value is None else (value,)
+            variables[_PREFIX + field.upper()] = (":" if field == "path" else ",").join(
+                map(str, items)
+            )
+        return variables
+
+
+def load_settings(environ: Mapping[str, str] = os.environ, **flags: Any) -> Settings:
+    """A flag or a variable that is None or empty counts as not given."""
+    values = _read_file(environ)
+    for field in Settings._fields:
+        variable = _PREFIX + field.upper()
+        if text := environ.get(variable, "").strip():
+            values[field] = _parse(field, text, variable, Path())
+        if flags.get(field):
+            values[field] = _parse(field, flags[field], f"--{field}", Path())
+    return Settings(**values)
+
+
+def config_file(environ: Mapping[str, str] = os.environ) -> Path | None:
+    """Never one in the current folder: the file names the keys that are trusted."""
+    if named := environ.get(f"{_PREFIX}CONFIG"):
+        return Path(os.path.expanduser(named))
+    for folder in (
+        _user_folder(platformdirs.user_config_dir),
+        platformdirs.site_config_dir("kernelpkg"),
+    ):
+        if folder and os.path.isfile(path := Path(folder, _FILE_NAME)):
+            return path
+    return None
+
+
+def default_cache() -> Path | None:
+    return _user_folder(platformdirs.user_cache_dir)
+
+
+def _user_folder(lookup: Callable[[str], str]) -> Path | None:
+    """None for a user with no home."""
+    try:
+        folder = Path(lookup("kernelpkg"))
+    except (KeyError, RuntimeError, OSError):
+        return None
+    return folder if folder.is_absolute() else None
+
+
+def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:
+    if (path := config_file(environ)) is None:
+        return {}
+    data = read_users_file(path, limits.SETTINGS_BYTES)
+    try:
+        table = typed.parse_toml(data)
+        typed.check_keys(table, Settings._fields)
+        return {k: _parse(k, v, k, path.parent) for k, v in table.items() if v not in ("", [])}
+    except InputError as error:
+        raise InputError(f"{path}: {error.message}", error.hint) from None
+
+
+def _parse(field: str, value: object, origin: str, base: Path) -> object:
+    """`origin` is the setting as its user spelt it; relative paths start at `base`."""
+    value = list(value) if type(value) is tuple else value
+
+    def items(separator: str) -> list[str]:
+        parts = (p for text in typed.texts_of(value, origin) for p in re.split(separator, text))
+        return [part.strip() for part in parts if part.strip()]
+
+    def path(text: str) -> Path:
+        return (base / os.path.expanduser(text)).absolute()
+
+    match field:
+        case "cache" | "lock" | "ca_bundle":
+            return path(typed.text_of(value, origin))
+        case "path":
+            return tuple(map(path, items(":")))
+        case "registry":
+            return tuple(url if "://" in url else str(path(url)) for url in items(","))
+        case "trusted_keys":
+            return tuple(items(r"[\s,;]"))
+        case "on_miss":
+            return typed.choice_of(value, origin, ("background", "wait", "error"))
+        case "offline" | "allow_unsigned" | "flashinfer" | "shipped_tuning":
+            return typed.boolean_of(value, origin)
+        case "timeout":
+            return _seconds(typed.text_of(value, origin), origin)
+        case "arch" | "cuda":
+            texts = typed.texts_of(value, origin)
+            try:
+                return parse_archs(texts) if field == "arch" else parse_cuda(" ".join(texts))
+            except InputError as error:
+                raise InputError(f"{origin}: {error.message}", error.hint) from None
+    return typed.text_of(value, origin)
+
+
+def _seconds(text: str, origin: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text) or not float(text):
+        raise InputError(f"{origin} cannot be {text!r}", "give a number of seconds, such as 20")
+    return float(text)

@@ -1,0 +1,135 @@
+"""What a MODULE argument means: a built-in name, a path, `name==version` or a provided name."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg.errors import InputError
+from kernelpkg.files import list_folder, read_users_file
+from kernelpkg.model import limits, typed
+from kernelpkg.model.arch import Arch, Cuda
+from kernelpkg.model.host import Host, Target
+from kernelpkg.model.lockfile import Pin, parse_lock
+from kernelpkg.model.manifest import FILE_NAME
+from kernelpkg.model.names import split_pin
+from kernelpkg.sources.local import Sources, load_sources
+
+# Gives a name's sources for a target, whose `cuda` is None where the host has not declared one.
+Provider = Callable[[str, Target], Sources]
+
+_PACKAGE = Path(__file__).parents[1]
+_MOST_FOLDERS = 20_000
+_providers: dict[str, Provider] = {}
+
+
+class Wanted(NamedTuple):
+    """A module for one host: the one that `sources` would build or, without them, a label's."""
+
+    name: str
+    version: str
+    sources: Sources | None = None
+
+    @staticmethod
+    def of(sources: Sources) -> "Wanted":
+        return Wanted(sources.manifest.name, sources.manifest.version, sources)
+
+
+class Spec(NamedTuple):
+    """A module as it was asked for. With neither `sources` nor `provider`, it is only a label."""
+
+    name: str
+    version: str = ""
+    sources: Sources | None = None
+    provider: Provider | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.sources or self.provider else f"{self.name}=={self.version}"
+
+    def at(self, arch: Arch | None, cuda: Cuda | None) -> Wanted:
+        if self.provider:
+            return Wanted.of(self.provider(self.name, Target(arch, cuda)))
+        return Wanted(self.name, self.version, self.sources)
+
+    def on(self, host: Host) -> Wanted:
+        return self.at(host.arch, host.cuda)
+
+
+def register_provider(namespace: str, provider: Provider) -> None:
+    """Let an integration answer for the names that start with `namespace/`."""
+    _providers[namespace] = provider
+
+
+def builtin_folder() -> Path:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    packaged = _PACKAGE / "manifests"
+    return packaged if packaged.is_dir() else _PACKAGE.parent / "manifests"
+
+
+def builtin_names() -> list[str]:
+    folder = builtin_folder()
+    return [name for name in list_folder(folder) if (folder / name / FILE_NAME).is_file()]
+
+
+def read_pins(lock: Path | None) -> tuple[Pin, ...] | None:
+    """The lock file's bundles, or None where no lock file is in force."""
+    if lock is None:
+        return None
+    return parse_lock(read_users_file(lock, limits.LOCK_FILE_BYTES), str(lock))
+
+
+def find_all(texts: Sequence[str], pins: Collection[Pin] | None = None) -> list[Spec]:
+    """With no text: every module of the lock file if there is one, or else the built-in ones."""
+    if not texts and pins is not None:
+        return list(dict.fromkeys(Spec(pin.name, pin.version) for pin in pins))
+    specs = (spec for text in texts or builtin_names() for spec in find(text, pins))
+    return list(
+        {(s.name, s.version, s.sources and s.sources.roots["."]): s for s in specs}.values()
+    )
+
+
+def find(text: str, pins: Collection[Pin] | None = None) -> list[Spec]:
+    """A name beats a path of the same spelling; `./topk` always means the path."""
+    if text in builtin_names():
+        return [_from_file(builtin_folder() / text / FILE_NAME)]
+    path = os.path.expanduser(text)
+    if "==" in text and not os.path.exists(path):
+        return [Spec(*split_pin(text))]
+    namespace, slash, _ = text.partition("/")
+    if slash and namespace in _providers and not _is_manifest(path):
+        return [Spec(text, provider=_providers[namespace])]
+    if os.path.isdir(path):
+        return [_from_file(file) for file in _manifests_in(path)]
+    if os.path.exists(path):
+        return [_from_file(Path(path))]
+    if versions := {pin.version for pin in pins or () if pin.name == text}:
+        return [Spec(text, version) for version in sorted(versions)]
+    raise InputError(
+        f"unknown module {text!r}",
+        "name a manifest, a folder or NAME==VERSION; for a built-in module, "
+        + typed.nearest(text, builtin_names()),
+    )
+
+
+def _is_manifest(path: str) -> bool:
+    return path.endswith(".toml") or os.path.isfile(f"{path}/{FILE_NAME}")
+
+
+def _from_file(path: Path) -> Spec:
+    sources = load_sources(path)
+    return Spec(sources.manifest.name, sources.manifest.version, sources)
+
+
+def _manifests_in(top: str) -> list[Path]:
+    """A folder with a manifest is one module; any other is searched."""
+    found = []
+    for count, (folder, subfolders, files) in enumerate(os.walk(top, followlinks=True)):
+        if count == _MOST_FOLDERS:
+            raise InputError(f"{top} has more than {_MOST_FOLDERS:,} folders", "name a smaller one")
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        if FILE_NAME in files:
+            found.append(Path(folder, FILE_NAME))
+            subfolders.clear()
+    if not found:
+        raise InputError(f"{top} holds no {FILE_NAME}", "`kernelpkg init FILE.cu` writes one")
+    return found

@@ -1,0 +1,52 @@
+"""Hashing files, once per file per process."""
+
+import hashlib
+import os
+import stat
+import time
+
+# Size, inode and both times. No program can set ctime, so an edit with an old mtime still shows.
+Stamp = tuple[int, int, int, int]
+
+_CHUNK = 1 << 20
+# A file that changed this recently could change again within one tick of its file system's clock.
+_SETTLED_NS = 2_000_000_000
+
+_known: dict[str, tuple[Stamp, str]] = {}
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def hash_file(path: str) -> str:
+    """The SHA-256 of a regular file, read afresh."""
+    return _read(path)[1]
+
+
+def hash_source(path: str) -> str | None:
+    """Like `hash_file`, but remembered while the file is unchanged, and None if unreadable."""
+    try:
+        if (known := _known.get(path)) and known[0] == stamp_of(os.stat(path)):
+            return known[1]
+        stamp, digest = _read(path)
+    except (OSError, ValueError):
+        return None
+    if time.time_ns() - stamp[3] > _SETTLED_NS:
+        _known[path] = stamp, digest
+    return digest
+
+
+def _read(path: str) -> tuple[Stamp, str]:
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO must not hang
+    try:
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(0, "not a regular file", path)
+        digest = hashlib.sha256()
+        size = min(status.st_size + 1, _CHUNK)
+        while chunk := os.read(fd, size):
+            digest.update(chunk)
+        return stamp_of(status), digest.hexdigest()
+    finally:
+        os.close(fd)

@@ -1,0 +1,149 @@
+"""A manifest, bound to the folders that hold its files here."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg.errors import InputError
+from kernelpkg.facts import package_folder
+from kernelpkg.files import list_folder, read_users_file
+from kernelpkg.model import codec, limits, refs, typed
+from kernelpkg.model.codec import Json
+from kernelpkg.model.identity import Absent, Inputs, recipe_of
+from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
+from kernelpkg.model.names import check_member
+from kernelpkg.sources.hashing import hash_source
+
+
+class Sources(NamedTuple):
+    """Make one with `load_sources` or `bind`.
+
+    `digests` has the hash of each file that the manifest names, by ref. For a `files` module it
+    has each file of the folder, by its path there.
+    """
+
+    manifest: Manifest
+    roots: Mapping[str, str]
+    digests: Mapping[str, str]
+    recipe: Json
+    key: str
+
+    def locate(self, ref: str) -> str:
+        return refs.locate(ref, self.roots)
+
+    def differences(self, inputs: Inputs) -> list[str]:
+        """How the files here differ from those that a build read. Empty means the same binary."""
+        try:
+            found = self.changed_files(inputs.files)
+            for absent in inputs.absent:
+                found += (f"{ref} is new, and would be included" for ref in self._present(absent))
+        except InputError as error:
+            return [error.message]
+        return found
+
+    def changed_files(self, files: Mapping[str, str]) -> list[str]:
+        return [
+            f"{ref} {'differs' if digest else 'is missing'}"
+            for ref, expected in files.items()
+            if (digest := hash_source(refs.locate(ref, self.roots))) != expected
+        ]
+
+    def _present(self, absent: Absent) -> Iterator[str]:
+        """One listing of a folder rules out most names, which is cheaper than a stat for each."""
+        by_head: dict[str, list[str]] = {}
+        for name in absent.names:
+            by_head.setdefault(name.partition("/")[0], []).append(name)
+        for folder in absent.folders:
+            path = self.locate(folder)
+            try:
+                heads = by_head.keys() & {"", ".", "..", *os.listdir(path)}
+            except PermissionError:
+                heads = set(by_head)  # a folder can be searchable and not listable
+            except (OSError, ValueError):
+                continue
+            for head in sorted(heads):
+                for name in by_head[head]:
+                    if os.path.isfile(os.path.join(path, name)):
+                        yield refs.join(folder, name)
+
+
+def load_sources(path: Path) -> Sources:
+    """Read a manifest file. Its paths are relative to the folder that it is in."""
+    data = read_users_file(path, limits.MANIFEST_BYTES)
+    try:
+        return bind(parse_manifest(typed.parse_toml(data)), {refs.OWN: str(path.parent)})
+    except InputError as error:
+        raise InputError(f"{path}: {error.message}", error.hint or "correct the manifest") from None
+
+
+def bind(manifest: Manifest, roots: Mapping[str, str]) -> Sources:
+    """Turn a manifest's paths into refs, and hash the files that it names."""
+    roots = {name: os.path.realpath(folder) for name, folder in roots.items()}
+
+    def with_packages(text: str) -> str:
+        for name in refs.roots_in(text):
+            if name not in roots:
+                roots[name] = _package_root(name)
+        return text
+
+    def name_root(path: str) -> str:
+        ref = refs.to_ref(path, roots) if path.startswith("/") else refs.tidy(path)
+        if ref.startswith("/"):
+            is_file = not os.path.isdir(ref)
+            folder = os.path.realpath(refs.parent(ref) if is_file else ref)
+            if refs.to_ref(folder, roots).startswith("/"):
+                roots[str(1 + sum(name.isdecimal() for name in roots))] = folder
+            ref = refs.to_ref(f"{folder}/{os.path.basename(ref)}" if is_file else folder, roots)
+        return ref
+
+    manifest = manifest.rewrite(with_packages, with_packages).rewrite(name_root, str)
+    manifest = manifest.rewrite(str, lambda flag: refs.contract(flag, roots))
+    if stray := manifest.source_flags.keys() - manifest.sources:
+        raise InputError(f"source_flags names {min(stray)}, which is not among the sources")
+    if manifest.kind == "files":
+        digests = _hash_folder(manifest, roots)
+    else:
+        named = (*manifest.sources, *manifest.patches, *manifest.embedded_cubins.values())
+        digests = {ref: _hash_named(refs.locate(ref, roots)) for ref in named}
+    recipe = recipe_of(manifest, digests)
+    return Sources(manifest, roots, digests, recipe, codec.digest_of(recipe))
+
+
+def _package_root(name: str) -> str:
+    if name.isidentifier() and (folder := package_folder(name)):
+        return folder
+    raise InputError(
+        f"${{{name}}} stands for the folder of the Python package {name}, which is not installed",
+        "install the package, or ask for the module as name==version",
+    )
+
+
+def _hash_named(path: str) -> str:
+    if digest := hash_source(path):
+        return digest
+    if os.path.exists(path):
+        raise InputError(f"cannot read {path}", "name a regular file that this user can read")
+    siblings = list_folder(os.path.dirname(path))
+    hint = typed.nearest(os.path.basename(path), siblings[:50]) if siblings else "check the path"
+    raise InputError(f"{path} does not exist", hint)
+
+
+def _hash_folder(manifest: Manifest, roots: Mapping[str, str]) -> dict[str, str]:
+    top = refs.locate(manifest.sources[0], roots)
+    if len(manifest.sources) != 1 or not os.path.isdir(top):
+        raise InputError(
+            "the sources of a files module must be one folder", 'use sources = ["files"]'
+        )
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}")
+
+    members: list[str] = []
+    for folder, _, files in os.walk(top, onerror=refuse, followlinks=True):
+        members += (f"{folder}/{name}"[len(top) + 1 :] for name in files)
+        if len(members) > limits.BUNDLE_FILES:
+            raise InputError(f"{top} holds more than the limit of {limits.BUNDLE_FILES:,} files")
+    if manifest.sources[0] == "." and FILE_NAME in members:
+        members.remove(FILE_NAME)  # its label must not count as content
+    return {check_member(member): _hash_named(f"{top}/{member}") for member in sorted(members)}
