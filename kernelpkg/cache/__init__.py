@@ -1,0 +1,1 @@
+"""Unpacked bundles on this machine. cache/README.md in the repository specifies the layout."""

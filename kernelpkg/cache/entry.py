@@ -1,0 +1,63 @@
+"""One unpacked bundle in a cache layer."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg.errors import FormatError, InputError
+from kernelpkg.files import read_bounded
+from kernelpkg.model import codec, limits
+from kernelpkg.model.arch import parse_archs
+from kernelpkg.model.bundle import RECORD_NAME, Bundle, Parts, parse_bundle
+from kernelpkg.sources.hashing import hash_file
+
+REPAIR = "`kernelpkg prewarm` fetches or builds it again"
+
+
+class Entry(NamedTuple):
+    path: Path
+    bundle: Bundle
+    parts: Parts
+
+    def damage(self) -> str | None:
+        """Hash every file, and say what is wrong with the first bad one."""
+        for name, file in self.bundle.files_in(self.parts).items():
+            try:
+                if hash_file(f"{self.path}/{name}") != file.sha256:
+                    return f"damaged: {name} does not have its recorded hash"
+            except OSError as error:
+                return f"damaged: cannot read {name}: {error.strerror}"
+        return None
+
+    def read(self, name: str) -> bytes:
+        """A file's content. The bytes that are returned are the bytes that were verified."""
+        file = self.bundle.files[name]
+        try:
+            data = read_bounded(self.path / name, file.size)
+        except OSError as error:
+            raise FormatError(f"cannot read {self.path / name}: {error.strerror}", REPAIR) from None
+        if codec.sha256(data) != file.sha256:
+            raise FormatError(f"{self.path / name} does not have its recorded hash", REPAIR)
+        return data
+
+
+def folder_name(digest: str, parts: Parts) -> str:
+    """The digest and, for a bundle that comes in parts, the archs that this folder holds."""
+    return "+".join([digest, *sorted(str(part) for part in parts if part)])
+
+
+def open_entry(path: Path) -> Entry:
+    """Read an entry's record, which must be the one that the folder and its parent name."""
+    digest, *archs = path.name.split("+")
+    try:
+        parts = frozenset({None, *parse_archs(archs)})
+        record = read_bounded(path / RECORD_NAME, limits.RECORD_BYTES)
+    except InputError:
+        raise codec.UnknownFormatError("the folder's name is of an unknown format") from None
+    except OSError as error:
+        raise FormatError(f"damaged: cannot read {RECORD_NAME}: {error.strerror}") from None
+    if codec.sha256(record) != digest:
+        raise FormatError(f"damaged: {RECORD_NAME} does not have its recorded hash")
+    bundle = parse_bundle(record)
+    if bundle.key != path.parent.name:
+        raise FormatError("damaged: it is filed under another recipe's key")
+    return Entry(path, bundle, parts)

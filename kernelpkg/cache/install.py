@@ -1,0 +1,52 @@
+"""Making a finished bundle visible, by one rename."""
+
+import errno
+import os
+from pathlib import Path
+
+from kernelpkg.cache.entry import Entry, folder_name, open_entry
+from kernelpkg.cache.layers import Cache, bundles_folder
+from kernelpkg.cache.scratch import discard
+from kernelpkg.errors import FormatError, HostError
+from kernelpkg.files import make_folder, share, writing_to
+from kernelpkg.model.bundle import RECORD_NAME, Bundle, Parts
+
+_ATTEMPTS = 10
+
+
+def install(cache: Cache, staged: Path, bundle: Bundle, parts: Parts | None = None) -> Entry:
+    """Move `staged`, a folder within a `scratch` that holds the bundle's files, into the cache.
+
+    If another process got there first, its entry stands. A damaged one is replaced. Nothing is
+    synced: every load verifies the bytes, so a power cut costs a download and no more.
+    """
+    parts = parts or bundle.parts
+    home = bundles_folder(cache.writable, bundle.name) / bundle.key
+    entry = Entry(home / folder_name(bundle.digest, parts), bundle, parts)
+    with writing_to(cache.writable):
+        (staged / RECORD_NAME).write_bytes(bundle.record)
+        for folder, _, files in os.walk(staged):
+            for name in (".", *files):
+                share(f"{folder}/{name}")
+        for _ in range(_ATTEMPTS):
+            try:
+                make_folder(home)
+                staged.rename(entry.path)
+                return entry
+            except FileNotFoundError:
+                continue  # gc has just removed the empty parent
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                    raise
+            if damage_of(entry.path) is None:
+                return entry
+            discard(cache.writable, entry.path)
+    raise HostError(f"cannot install {entry.path}: it keeps changing", "run the command again")
+
+
+def damage_of(folder: Path) -> str | None:
+    """What is wrong with the entry in `folder`, if anything."""
+    try:
+        return open_entry(folder).damage()
+    except FormatError as error:
+        return error.message

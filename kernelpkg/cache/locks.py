@@ -1,0 +1,82 @@
+"""Locks that save duplicate work. Nothing is wrong if two processes hold one."""
+
+import fcntl
+import functools
+import itertools
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from kernelpkg import log
+from kernelpkg.cache import heartbeat
+from kernelpkg.cache.layers import Cache
+from kernelpkg.files import writing_to
+from kernelpkg.model import codec
+
+_POLL = 0.05
+_GRACE = 1.0  # a new holder has this long to sign
+
+
+@contextmanager
+def exclusive(cache: Cache, resource: object, what: str) -> Iterator[None]:
+    """Be the one process on this cache that works on `resource`, which is any JSON value.
+
+    A holder that is working is waited for without limit. One that has stopped is passed: its
+    waiters all move on to the next lock of a series, so one of them takes over and not all.
+    """
+    with ExitStack() as stack:
+        with writing_to(cache.writable):
+            folder = cache.folder("locks")
+            kind = filelock.FileLock if _has_flock(folder) else filelock.SoftFileLock
+            for turn in itertools.count():
+                stem = folder / f"{codec.digest_of(resource)[:32]}-{turn}"
+                lock, holder = kind(f"{stem}.lock"), Path(f"{stem}.holder")
+                if _acquire(lock, holder, cache.patience, what):
+                    break
+            stack.callback(lock.release)
+            stack.callback(holder.unlink, missing_ok=True)
+            heartbeat.sign(holder)
+        stack.enter_context(heartbeat.beating(holder, cache.patience))
+        yield
+
+
+def _acquire(lock: filelock.BaseFileLock, holder: Path, patience: float, what: str) -> bool:
+    seen_alive = time.monotonic()
+    announced = False
+    while True:
+        with suppress(filelock.Timeout):
+            lock.acquire(timeout=0)
+            return True
+        if heartbeat.is_alive(holder, patience):
+            seen_alive = time.monotonic()
+            if not announced:
+                log.info(f"waiting for {heartbeat.signer(holder)}, which is {what}")
+                announced = True
+        elif time.monotonic() - seen_alive > _GRACE:
+            log.warn(
+                f"{heartbeat.signer(holder)} was {what}, and has been silent for "
+                f"{patience:g} s (KERNELPKG_TIMEOUT); going on without it"
+            )
+            return False
+        time.sleep(_POLL)
+
+
+@functools.cache
+def _has_flock(folder: Path) -> bool:
+    """Some NFS mounts grant every flock, and Lustre may refuse them all."""
+    with tempfile.NamedTemporaryFile(dir=folder) as first, open(first.name, "rb+") as second:
+        try:
+            fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+    log.warn_once(
+        f"flock does not work in {folder}; results stay correct, but work may be repeated"
+    )
+    return False

@@ -1,0 +1,131 @@
+"""Finding a module in the cache. This reads files, and does nothing else."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg import log
+from kernelpkg.cache import notes
+from kernelpkg.cache.entry import Entry, open_entry
+from kernelpkg.cache.layers import Cache, bundles_folder
+from kernelpkg.errors import FormatError, MissError
+from kernelpkg.files import list_folder
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.host import Host, Target
+from kernelpkg.model.identity import recipe_differences, summarise
+from kernelpkg.model.lockfile import Pin
+from kernelpkg.model.resolve import Candidate, Verdict, YankedSources, resolve
+from kernelpkg.sources.find import Wanted
+
+RELOCK = "run `kernelpkg lock` again, or unset KERNELPKG_LOCK"
+_OTHER_RECIPES = 3  # how many are compared to explain a miss
+
+
+class Lookup(NamedTuple):
+    entry: Entry | None
+    trace: tuple[Verdict, ...]
+
+    @property
+    def reason(self) -> str:
+        """Why this is a miss."""
+        return summarise(list(map(str, self.trace))) or "not in the cache"
+
+
+def look_up(
+    cache: Cache, wanted: Wanted, host: Host, pins: Collection[Pin] | None = None
+) -> Lookup:
+    """The best entry for `host` whose inputs match and whose bytes are whole."""
+    known = pinned(wanted, pins)
+    if known is None and wanted.sources is None:
+        known = notes.labelled(cache, wanted.name, wanted.version)
+    keys = [wanted.sources.key] if wanted.sources else sorted(set((known or {}).values()))
+    entries, unreadable = _open_all(_folders(cache, wanted.name, keys))
+    if wanted.sources is None:
+        entries = {at: e for at, e in entries.items() if e.bundle.digest in (known or ())}
+    yanks = notes.yanks(cache, wanted.name) if entries else []
+
+    def objection(candidate: Candidate) -> str | None:
+        entry = entries[candidate.where]
+        if missing := entry.bundle.parts_for([host.arch]) - entry.parts:
+            return f"lacks the files for {', '.join(sorted(map(str, missing)))}"
+        return object_to(entry.bundle, wanted, host, yanks, pins is not None) or entry.damage()
+
+    chosen, trace = resolve(host, map(_candidate, entries.values()), objection, known)
+    if chosen:
+        return Lookup(entries[chosen.where], (*trace, *unreadable))
+    return Lookup(None, (*trace, *unreadable) or _other_recipes(cache, wanted))
+
+
+def object_to(
+    bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection[YankedSources], locked: bool
+) -> str | None:
+    """Why a bundle that `host` can run is still not the one wanted, be it cached or published."""
+    if sources := wanted.sources:
+        if bundle.key != sources.key:
+            return summarise(recipe_differences(bundle.recipe, sources.recipe)) or "another recipe"
+        if differences := sources.differences(bundle.inputs):
+            return summarise(differences)
+    for yanked in yanks:
+        if yanked.hides(bundle, host):
+            if not locked:
+                return str(yanked)
+            log.warn_once(f"{wanted.name}: {yanked}; the lock file overrides that")
+    return None
+
+
+def pinned(wanted: Wanted, pins: Collection[Pin] | None) -> dict[str, str] | None:
+    """The key of each bundle, by digest, that the lock file allows. None without a lock file."""
+    if pins is None:
+        return None
+    own = [pin for pin in pins if pin.name == wanted.name]
+    if not own:
+        raise MissError(f"the lock file does not cover {wanted.name}", RELOCK)
+    if wanted.sources is None:
+        own = [pin for pin in own if pin.version == wanted.version]
+        if not own:
+            raise MissError(f"the lock file does not cover {wanted.name}=={wanted.version}", RELOCK)
+    return {pin.digest: pin.key for pin in own}
+
+
+def _folders(cache: Cache, name: str, keys: Collection[str]) -> list[Path]:
+    parents = (bundles_folder(layer, name) / key for layer in cache.layers for key in keys)
+    return [parent / entry for parent in parents for entry in list_folder(parent)]
+
+
+def _open_all(folders: list[Path]) -> tuple[dict[str, Entry], list[Verdict]]:
+    entries = {}
+    unreadable = []
+    for folder in folders:
+        try:
+            entries[str(folder)] = open_entry(folder)
+        except FormatError as error:
+            unknown = Candidate(folder.name, "", Target(), {}, str(folder))
+            unreadable.append(Verdict(unknown, error.message))
+    return entries, unreadable
+
+
+def _candidate(entry: Entry) -> Candidate:
+    bundle = entry.bundle
+    return Candidate(bundle.digest, bundle.kind, bundle.target, bundle.requires, str(entry.path))
+
+
+def _other_recipes(cache: Cache, wanted: Wanted) -> tuple[Verdict, ...]:
+    """Nothing has this key, so say how the module's most recent other builds differ."""
+    if (sources := wanted.sources) is None:
+        return ()
+    tops = (bundles_folder(layer, wanted.name) for layer in cache.layers)
+    keys = sorted((top / key for top in tops for key in list_folder(top)), key=_age)
+    samples = [key / entry for key in keys[:_OTHER_RECIPES] for entry in list_folder(key)[:1]]
+    return tuple(
+        Verdict(_candidate(entry), summarise(differences))
+        for entry in _open_all(samples)[0].values()
+        if (differences := recipe_differences(entry.bundle.recipe, sources.recipe))
+    )
+
+
+def _age(folder: Path) -> float:
+    try:
+        return -os.stat(folder).st_mtime
+    except OSError:
+        return 0

@@ -1,0 +1,83 @@
+"""Private folders, in which all work is done before one rename makes it visible."""
+
+import functools
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kernelpkg.cache.layers import Cache
+from kernelpkg.files import list_folder, make_folder, unique_name, writing_to
+from kernelpkg.model import codec
+
+_ABANDONED_AFTER = 24 * 3600
+
+
+@contextmanager
+def scratch(cache: Cache) -> Iterator[Path]:
+    """A folder on the cache's file system. A write that fails within it is a clear error."""
+    with writing_to(cache.writable):
+        sweep(cache.writable)
+        folder = make_folder(_new_path(cache.writable))
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def discard(layer: Path, path: Path) -> None:
+    """Rename, then delete: nobody sees half a folder, and a mapped file outlives its name."""
+    doomed = _new_path(layer)
+    make_folder(doomed.parent)
+    with suppress(FileNotFoundError):
+        path.rename(doomed)
+        if doomed.is_dir() and not doomed.is_symlink():
+            shutil.rmtree(doomed, ignore_errors=True)
+        else:
+            doomed.unlink()
+
+
+def sweep(layer: Path) -> None:
+    """Remove what killed processes left behind."""
+    for name in list_folder(layer / "tmp"):
+        path = layer / "tmp" / name
+        with suppress(OSError):
+            old = time.time() - path.lstat().st_ctime > _ABANDONED_AFTER
+            if old or is_gone(name.rpartition("-")[0]):
+                discard(layer, path)
+
+
+def process_id(pid: int | None = None) -> str:
+    """A process's name that other machines and containers on a shared cache cannot mistake."""
+    return f"{_pid_space()}-{pid or os.getpid()}"
+
+
+def is_gone(process: str) -> bool:
+    """Whether a process has certainly ended. Of one on another machine, nothing is certain."""
+    space, _, pid = process.partition("-")
+    if space != _pid_space() or not pid.isdecimal():
+        return False
+    try:
+        os.kill(int(pid), 0)
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
+    except ProcessLookupError:
+        return True
+    except (OSError, OverflowError):
+        return False
+
+
+def _new_path(layer: Path) -> Path:
+    return layer / "tmp" / f"{process_id()}-{unique_name()}"
+
+
+@functools.cache
+def _pid_space() -> str:
+    identity = [os.uname().nodename]
+    with suppress(OSError):
+        identity += (
+            os.readlink("/proc/self/ns/pid"),
+            Path("/proc/sys/kernel/random/boot_id").read_text(),
+        )
+    return codec.digest_of(identity)[:12]
