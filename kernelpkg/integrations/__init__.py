@@ -1,0 +1,1 @@
+"""Other projects' JIT compilers, served from kernelpkg."""

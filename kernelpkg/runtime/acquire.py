@@ -1,0 +1,137 @@
+"""Getting one module for one GPU: from the cache at once, or else through a background job."""
+
+import time
+from typing import Literal
+
+from kernelpkg import log
+from kernelpkg.cache.entry import Entry
+from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.lookup import look_up
+from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError
+from kernelpkg.model.host import Host
+from kernelpkg.probe import find_host
+from kernelpkg.runtime.job import Job, start_or_join
+from kernelpkg.settings import Settings, load_settings
+from kernelpkg.sources.find import Spec, find, read_pins
+
+State = Literal["ready", "pending", "failed"]
+
+_POLL = 0.02
+_JOBS = 3  # how many jobs may end with no result before the module counts as failed
+
+
+class Acquisition:
+    """A module's way from pending to ready or failed, both of which are final.
+
+    It moves only when it is asked for its state. It has no thread and no lock, so it survives a
+    `fork`, and threads that race in it only repeat a lookup.
+    """
+
+    _job: Job  # set while it is pending
+
+    def __init__(self, spec: Spec, settings: Settings, device: int = 0) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.settings = settings
+        self.entry: Entry | None = None
+        self.error: KernelpkgError | None = None
+        self.images: dict[str, bytes] = {}  # a ready module's cubins, which outlive gc
+        self.host: Host | None = None
+        self._cache = Cache(settings)
+        self._pins = read_pins(settings.lock)
+        self._miss = ""
+        self._jobs = 0
+        self._on_device = {device: self}
+        try:
+            self.host = find_host(settings, device)
+            self._wanted = spec.on(self.host)
+            self._advance()
+        except (HostError, MissError) as error:
+            self.error = error
+        if settings.on_miss != "background":
+            self.wait()
+
+    @property
+    def state(self) -> State:
+        if not (self.entry or self.error or self._job.is_running(self._cache.patience)):
+            try:
+                self._advance()
+            except KernelpkgError as error:
+                self.error = error
+        return "ready" if self.entry else "failed" if self.error else "pending"
+
+    @property
+    def reason(self) -> str | None:
+        """Why the module is not ready."""
+        match self.state:
+            case "pending":
+                return f"{self._miss}; a background job is getting it (log: {self._job.log})"
+            case "failed":
+                return str(self.error)
+        return None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        if timeout is None and self.state == "pending":
+            log.warn(f"waiting for {self.name}: {self.reason}")
+        while self.state == "pending":
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            time.sleep(min(_POLL, left))
+        self.require()
+        return True
+
+    def require(self) -> Entry:
+        """The entry of a ready module; for any other, an error that says why not."""
+        if self.state == "pending":
+            raise MissError(
+                f"{self.name} is not ready: {self.reason}",
+                "check module.ready, call module.wait(), or use kernelpkg.switch()",
+            )
+        if self.entry is None:
+            assert self.error is not None
+            raise MissError(f"{self.name} is not available: {self.error.message}", self.error.hint)
+        return self.entry
+
+    def on_device(self, device: int) -> "Acquisition":
+        """The same module for another GPU: this very one, unless the GPUs differ."""
+        if device not in self._on_device:
+            alike = self.host is None or find_host(self.settings, device).arch == self.host.arch
+            self._on_device[device] = (
+                self if alike else Acquisition(self.spec, self.settings, device)
+            )
+        return self._on_device[device]
+
+    def _advance(self) -> None:
+        """Look in the cache; on a miss, start a job unless the last one has said why it failed."""
+        assert self.host is not None
+        found = look_up(self._cache, self._wanted, self.host, self._pins)
+        if found.entry:
+            files = {kernel.file for kernel in found.entry.bundle.kernels.values()}
+            self.images = {file: found.entry.read(file) for file in files}
+            self.entry = found.entry
+            return
+        self._miss = f"no bundle for {self.host}: {found.reason}"
+        if self.settings.on_miss == "error":
+            raise MissError(self._miss, "run `kernelpkg prewarm` first, or unset KERNELPKG_ON_MISS")
+        if self._jobs and (failure := self._job.failure()):
+            raise failure
+        if self._jobs >= _JOBS:
+            raise MissError(
+                f"{self._miss}; {_JOBS} background jobs ended without it (log: {self._job.log})",
+                "run `kernelpkg prewarm` to see why",
+            )
+        self._job = start_or_join(self._cache, self.settings, self._wanted, self.host)
+        self._jobs += 1
+
+
+def acquire(module: str, device: int = 0) -> Acquisition:
+    """Raises for a bad module or setting. Any other trouble is a state, unless ON_MISS says so."""
+    settings = load_settings()
+    specs = find(module, read_pins(settings.lock))
+    if len(specs) != 1:
+        raise InputError(
+            f"{module} stands for {len(specs)} modules: {', '.join(map(str, specs[:5]))}",
+            "name one of them",
+        )
+    return Acquisition(specs[0], settings, device)

@@ -1,0 +1,164 @@
+"""The background job: `kernelpkg prewarm`, detached, and shared by all who miss the same module.
+
+A job's folder is named by its request. Each attempt is claimed by creating the next numbered file,
+which only one process can do, and that file is the attempt's heartbeat:
+
+    jobs/ID/request.json    the module, its roots and the host
+    jobs/ID/generated/      a copy of generated sources, which their generator may rewrite
+    jobs/ID/N.claim         who runs attempt N
+    jobs/ID/N.log           what it printed
+    jobs/ID/N.failed        why it failed; on success, the whole folder is removed
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg.cache import heartbeat
+from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import scratch
+from kernelpkg.errors import FormatError, KernelpkgError, MissError
+from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
+from kernelpkg.model import codec, limits, refs
+from kernelpkg.model.arch import parse_arch, parse_cuda
+from kernelpkg.model.codec import Json
+from kernelpkg.model.host import Host
+from kernelpkg.model.manifest import parse_manifest
+from kernelpkg.probe import host_of
+from kernelpkg.settings import Settings
+from kernelpkg.sources.find import Wanted
+from kernelpkg.sources.local import bind
+
+_ATTEMPTS = 20
+# The job sees the packages that its caller sees, even those added to `sys.path` at run time.
+_BOOTSTRAP = (
+    "import os, sys; os.nice(10); sys.path[:] = sys.argv.pop(1).split(os.pathsep); "
+    "from kernelpkg.cli import main; main()"
+)
+
+_children: list[subprocess.Popen[bytes]] = []
+
+
+class Job(NamedTuple):
+    claim: Path
+
+    @property
+    def log(self) -> Path:
+        return self.claim.with_suffix(".log")
+
+    def is_running(self, patience: float) -> bool:
+        _children[:] = [child for child in _children if child.poll() is None]  # leave no zombie
+        failed = self.claim.with_suffix(".failed").exists()
+        return not failed and heartbeat.is_alive(self.claim, patience)
+
+    def failure(self) -> MissError | None:
+        def read(document: Json) -> MissError:
+            return MissError(str(document["message"]), str(document["hint"]))
+
+        try:
+            data = read_bounded(self.claim.with_suffix(".failed"), limits.MIB)
+            return codec.decode(data, "the job's result", read)
+        except (OSError, FormatError):
+            return None
+
+    def record_failure(self, error: KernelpkgError) -> None:
+        document = {"message": error.message, "hint": error.hint}
+        with suppress(OSError):  # on a full disk, the caller sees a job that ended with no result
+            write_atomically(self.claim.with_suffix(".failed"), codec.encode(document))
+
+    def read_request(self, settings: Settings) -> tuple[Wanted, Host]:
+        def read(document: Json) -> tuple[Wanted, Host]:
+            host = host_of(
+                parse_arch(document["arch"]),
+                codec.optional(document, "cuda", parse_cuda),
+                document["gpu"],
+                document["driver"],
+                codec.optional(document, "driver_cuda", parse_cuda),
+                document["facts"],
+            )
+            if document["manifest"] is None:
+                return Wanted(document["name"], document["version"]), host
+            roots = document["roots"]
+            if (copy := self.claim.with_name("generated")).is_dir():
+                roots[refs.OWN] = str(copy)
+            return Wanted.of(bind(parse_manifest(document["manifest"]), roots)), host
+
+        request = self.claim.with_name("request.json")
+        return codec.decode(read_bounded(request, limits.INDEX_BYTES), str(request), read)
+
+
+def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) -> Job:
+    """Never waits: for the job, for a lock or for the network."""
+    request = codec.encode(_request(wanted, host))
+    variables = settings.to_environment()
+    toolkit = [os.environ.get(name) for name in ("CUDA_HOME", "PATH")]
+    identity = codec.digest_of([codec.sha256(request), variables, toolkit, sys.executable])
+    with writing_to(cache.writable):
+        for _ in range(_ATTEMPTS):
+            folder = cache.folder("jobs") / identity[:32]
+            try:
+                if not folder.is_dir():
+                    _write_request(cache, folder, request, wanted)
+                latest = max(
+                    (int(c[:-6]) for c in list_folder(folder) if c.endswith(".claim")), default=0
+                )
+                if (job := Job(folder / f"{latest}.claim")).is_running(cache.patience):
+                    return job
+                job = Job(folder / f"{latest + 1}.claim")
+                job.claim.touch(exist_ok=False)
+                _spawn(job, variables)
+                return job
+            except (FileExistsError, FileNotFoundError):
+                continue  # another caller claimed it, or the job has just ended
+    raise MissError(f"cannot start a background job in {folder}", "run `kernelpkg prewarm`")
+
+
+def _request(wanted: Wanted, host: Host) -> Json:
+    sources = wanted.sources
+    is_cubin = sources and sources.manifest.kind == "cubin"
+    return {
+        "name": wanted.name,
+        "version": wanted.version,
+        "key": sources and sources.key,
+        "manifest": sources and sources.manifest.to_table(),
+        "roots": sources and dict(sources.roots),
+        "arch": str(host.arch),
+        "cuda": host.cuda and str(host.cuda),
+        "gpu": host.fact("gpu"),
+        "driver": host.driver,
+        "driver_cuda": host.driver_cuda and str(host.driver_cuda),
+        # The job may not load the same libstdc++ as its caller.
+        "facts": {} if is_cubin else {name: host.fact(name) for name in ("glibcxx", "cxxabi")},
+    }
+
+
+def _write_request(cache: Cache, folder: Path, request: bytes, wanted: Wanted) -> None:
+    with scratch(cache) as work:
+        (staged := work / "request").mkdir()
+        (staged / "request.json").write_bytes(request)
+        sources = wanted.sources
+        if sources and sources.manifest.generated and sources.manifest.kind != "files":
+            with suppress(KeyError, FileNotFoundError):
+                shutil.copytree(sources.roots[refs.OWN], staged / "generated")
+        with suppress(OSError):  # another caller wrote the same request
+            staged.rename(folder)
+
+
+def _spawn(job: Job, variables: dict[str, str]) -> None:
+    package_parent = str(Path(__file__).parents[2])
+    path = os.pathsep.join([*map(os.path.abspath, filter(None, sys.path)), package_parent])
+    with job.log.open("wb") as log:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP, path, "prewarm", "--job", str(job.claim)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | variables | {"KERNELPKG_FLASHINFER": "0"},
+            start_new_session=True,
+        )
+    _children.append(child)
+    heartbeat.sign(job.claim, child.pid)
