@@ -1,0 +1,3 @@
+from kernelpkg.cli import main
+
+main()

@@ -1,0 +1,43 @@
+"""Options that several commands share. Those named after a setting go to `load_settings`."""
+
+import click
+
+
+def _note_json(ctx: click.Context, _param: click.Parameter, value: bool) -> bool:
+    ctx.meta["json"] = value  # so that a failure is reported as JSON too
+    return value
+
+
+modules = click.argument("modules", nargs=-1, metavar="[MODULE]...")
+as_json = click.option(
+    "--json", "as_json", is_flag=True, callback=_note_json, help="Print the result as JSON."
+)
+dry_run = click.option("--dry-run", is_flag=True, help="Show what would be done, and do nothing.")
+registry = click.option(
+    "--registry",
+    multiple=True,
+    metavar="REGISTRY",
+    help="A folder, or an https://, hf:// or s3:// URL. Repeat it to try several in order.",
+)
+arch = click.option(
+    "--arch",
+    "--sm",
+    "arch",
+    multiple=True,
+    metavar="ARCH",
+    help="A GPU arch, such as 9.0 or sm_100a, in place of this machine's. Repeatable.",
+)
+cuda = click.option(
+    "--cuda", "--cuda-version", "cuda", metavar="VERSION", help="The host's CUDA version."
+)
+lock = click.option(
+    "--lock", metavar="FILE", type=click.Path(), help="Use only the bundles in this lock file."
+)
+key = click.option(
+    "--key",
+    "keys",
+    multiple=True,
+    metavar="FILE",
+    type=click.Path(),
+    help="Sign with this private key. Repeat it while rotating keys.",
+)

@@ -1,0 +1,31 @@
+import os
+import shutil
+
+import pytest
+
+from kernelpkg import probe
+from tests.support.program import REPO
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not probe.visible_gpus():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def cache(request, tmp_path, monkeypatch):
+    """Every test, and every process that it starts, has an empty cache and no other settings."""
+    for name in list(os.environ):
+        if name.startswith("KERNELPKG_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("KERNELPKG_CONFIG", os.devnull)
+    monkeypatch.setenv("KERNELPKG_CACHE", str(tmp_path / "cache"))
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("KERNELPKG_ARCH", "9.0")
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def scale(tmp_path):
+    """A copy of a module that builds in under a second."""
+    return shutil.copytree(REPO / "examples" / "scale", tmp_path / "scale")
