@@ -1,0 +1,147 @@
+// Index tables for block-sparse attention: a thread block per group of adjacent queries.
+//
+// A sorted union needs no sort. Each selected KV block sets its bit in a bitmap in shared memory, and
+// its place in the union is then the number of set bits before it: one scan, and a population count.
+
+#include "block.cuh"
+
+constexpr int MAX_THREADS = 1024;
+constexpr int LOADS = 4;  // in flight per thread
+
+struct Group {
+  int request;
+  int first_query;
+  int queries;  // 0 for the spare groups after the last request
+  int visible;  // the tokens that its first query sees, itself included
+};
+
+// Groups are numbered request by request, so finding one is a scan over the requests' group counts.
+__device__ inline Group find_group(const int* query_offsets, const int* seq_lens, int requests,
+                                   int tokens, int group_size) {
+  __shared__ Group found;
+  const auto offset = [&](int request) { return min(max(query_offsets[request], 0), tokens); };
+  const auto groups_of = [&](int request) {
+    return ceil_div(max(offset(request + 1) - offset(request), 0), group_size);
+  };
+  const int share = ceil_div(requests, blockDim.x);
+  const int begin = min(threadIdx.x * share, requests), end = min(begin + share, requests);
+  const int first_seq_len = begin < end ? seq_lens[begin] : 0;  // asked for early, to hide its latency
+  int mine = 0;
+  for (int request = begin; request < end; ++request) mine += groups_of(request);
+  const Scan scan = block_scan(mine);
+
+  int within = blockIdx.x - scan.before;
+  if (within >= 0 && within < mine) {
+    int request = begin;
+    for (; within >= groups_of(request); ++request) within -= groups_of(request);
+    const int first = offset(request) + within * group_size, left = offset(request + 1) - first;
+    const int seq_len = max(request == begin ? first_seq_len : seq_lens[request], 0);
+    found = {request, first, min(left, group_size), seq_len - left + 1};
+  }
+  if (threadIdx.x == 0 && blockIdx.x >= scan.total) found = {0, offset(requests), 0, 0};
+  __syncthreads();
+  return found;
+}
+
+// 32 KV blocks of the bitmap.
+struct alignas(8) Word {
+  u32 bits;
+  u32 before;  // the set bits in earlier words
+};
+
+// Fills in `before`, and returns the number of set bits.
+__device__ inline int count_bits(Word* bitmap, int words) {
+  const int share = ceil_div(words, blockDim.x) | 1;  // odd, to spread over the banks
+  const int begin = min(threadIdx.x * share, words), end = min(begin + share, words);
+  u32 mine = 0;
+  for (int w = begin; w < end; ++w) mine += __popc(bitmap[w].bits);
+  Scan scan = block_scan(mine);
+  for (int w = begin; w < end; ++w) {
+    bitmap[w].before = scan.before;
+    scan.before += __popc(bitmap[w].bits);
+  }
+  return scan.total;
+}
+
+// The block has `group_size` equal teams of threads, one for each query. Dynamic shared memory holds a
+// bitmap for the page table's width, then 4 bytes and 1 byte for each of a group's `capacity` entries.
+extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+    sparse_metadata(const int* selected, const int* query_offsets, const int* seq_lens,
+                    const int* page_table, int* blocks, u8* masks, int* counts, int* kv_lens,
+                    int* group_offsets, int tokens, int selections, int requests, int pages,
+                    int block_size, int blocks_per_page, int group_size) {
+  extern __shared__ Word bitmap[];
+  const int table_blocks = pages * blocks_per_page, capacity = group_size * (selections + 1);
+  int* logical = reinterpret_cast<int*>(bitmap + ceil_div(table_blocks, 32));
+  u32* users = reinterpret_cast<u32*>(logical + capacity);  // four masks to a word
+
+  for (int w = threadIdx.x; w < ceil_div(table_blocks, 32); w += blockDim.x) bitmap[w] = {};
+  for (int w = threadIdx.x; w < ceil_div(capacity, 4); w += blockDim.x) users[w] = 0;
+  const int team = blockDim.x / group_size, query = threadIdx.x / team, member = threadIdx.x % team;
+  wait_for_previous_kernel();
+  const Group group = find_group(query_offsets, seq_lens, requests, tokens, group_size);
+
+  const auto blocks_within = [&](int length) {
+    return min(ceil_div(max(length, 0), block_size), table_blocks);
+  };
+  const int visible = query < group.queries ? group.visible + query : 0;
+  const u32 reach = blocks_within(visible);
+  const int* row = selected + i64(group.first_query + query) * selections;
+  const auto each_block = [&](auto visit) {
+    if (reach == 0) return;
+    for (int first = member; first < selections; first += LOADS * team) {
+      u32 picks[LOADS];
+#pragma unroll
+      for (int i = 0; i < LOADS; ++i) {
+        picks[i] = first + i * team < selections ? row[first + i * team] : -1;
+      }
+#pragma unroll
+      for (const u32 block : picks) {
+        if (block < reach) visit(block);  // unsigned, so padding fails too
+      }
+    }
+    const u32 partial = u32(visible) / block_size;  // out of reach if the query's block is full
+    if (member == 0 && partial < reach) visit(partial);
+  };
+
+  each_block([&](u32 block) { atomicOr(&bitmap[block / 32].bits, 1u << block % 32); });
+  __syncthreads();
+  const int last_visible = group.visible + (group.queries - 1);
+  const int count = count_bits(bitmap, ceil_div(blocks_within(last_visible), 32));
+  __syncthreads();
+  each_block([&](u32 block) {
+    const Word word = bitmap[block / 32];
+    const u32 place = word.before + __popc(word.bits & ((1u << block % 32) - 1));
+    const u32 byte = 8 * (place % 4);
+    const u32 earlier = atomicOr(&users[place / 4], 1u << (byte + query));
+    if (u8(earlier >> byte) == 0) logical[place] = block;
+  });
+  __syncthreads();
+
+  const int* table = page_table + i64(group.request) * pages;
+  const i64 out = i64(blockIdx.x) * capacity;
+  for (int first = threadIdx.x; first < capacity; first += LOADS * blockDim.x) {
+    int page[LOADS], within[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      const int place = first + i * blockDim.x;
+      const u32 block = place < count ? logical[place] : 0;
+      page[i] = place < count ? table[block / blocks_per_page] : -1;
+      within[i] = block % blocks_per_page;
+    }
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      const int place = first + i * blockDim.x;
+      if (place >= capacity) break;
+      blocks[out + place] = page[i] < 0 ? -1 : page[i] * blocks_per_page + within[i];
+      masks[out + place] = page[i] < 0 ? 0 : reinterpret_cast<const u8*>(users)[place];
+    }
+  }
+  if (threadIdx.x == 0) {
+    const int in_last = count ? min(block_size, last_visible - logical[count - 1] * block_size) : 0;
+    counts[blockIdx.x] = count;
+    kv_lens[blockIdx.x] = max(count - 1, 0) * block_size + in_last;
+    group_offsets[blockIdx.x] = group.first_query;
+    if (blockIdx.x == gridDim.x - 1) group_offsets[gridDim.x] = group.first_query + group.queries;
+  }
+}

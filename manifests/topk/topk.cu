@@ -1,0 +1,243 @@
+// The k largest numbers of each row, sorted, in one launch and little more than one read.
+//
+// Cut a row into segments of adjacent columns. Its k largest numbers lie in the k segments with the
+// largest maxima, and none is below the least of those maxima. So:
+//   1. Stream the row and keep each segment's maximum in shared memory. Nothing here depends on the
+//      data, so it runs at the speed of memory. A cluster of blocks can share the row: they all
+//      write to the first block's shared memory, which is why no workspace is needed.
+//   2. Find a threshold that about k maxima reach.
+//   3. Read those segments again and keep the numbers that reach it: usually just over k.
+//   4. Sort them.
+// What is compared is an item: a number's key above its inverted column. Items are distinct, so ties
+// go to the lower column, and the result is the same however the work is split.
+
+#include "floats.cuh"
+#include "select.cuh"
+
+constexpr int MAX_THREADS = 1024;
+constexpr int STREAM_LOADS = 8;  // vectors in flight per thread in step 1
+constexpr int GATHER_LOADS = 4;  // and in step 3
+
+#if __CUDA_ARCH__ >= 900
+#define CLUSTER_OF(blocks) __cluster_dims__(blocks)
+constexpr bool HAS_CLUSTERS = true;
+#else
+#define CLUSTER_OF(blocks)
+constexpr bool HAS_CLUSTERS = false;
+#endif
+
+// Dynamic shared memory. The host sizes it in kernelpkg/ops/topk_plan.py.
+struct Scratch {
+  u32* histogram;   // BINS_PER_THREAD per thread
+  u64* candidates;  // `capacity` items
+  u16* chosen;      // `capacity` segment numbers
+  u32* maxima;      // a key per segment; the sort reuses it for `capacity` items
+
+  __device__ explicit Scratch(int capacity) {
+    extern __shared__ uint4 memory[];
+    histogram = reinterpret_cast<u32*>(memory);
+    candidates = reinterpret_cast<u64*>(histogram + BINS_PER_THREAD * blockDim.x);
+    chosen = reinterpret_cast<u16*>(candidates + capacity);
+    maxima = reinterpret_cast<u32*>(chosen + capacity);
+  }
+};
+
+// A row is whole 16-byte vectors, 2^segment_shift of them to a segment, between two ragged ends.
+// The few numbers in the ends belong to no segment and are always looked at.
+template <class F>
+struct Row {
+  const typename F::Bits* numbers;
+  int columns, segment_shift, head, vectors;
+
+  __device__ Row(const typename F::Bits* numbers, int columns, int segment_shift)
+      : numbers(numbers), columns(columns), segment_shift(segment_shift) {
+    head = min(columns, int(-reinterpret_cast<u64>(numbers) % sizeof(uint4) / sizeof(*numbers)));
+    vectors = (columns - head) / F::PER_VECTOR;
+  }
+  __device__ int segments() const { return (vectors + (1 << segment_shift) - 1) >> segment_shift; }
+  __device__ int column_of(int vector) const { return head + vector * F::PER_VECTOR; }
+  __device__ uint4 load(int vector) const {
+    return load_once(reinterpret_cast<const uint4*>(numbers + head) + vector);
+  }
+};
+
+template <class F>
+__device__ inline u32 largest_key(const uint4& v) {
+  u32 word = F::max(F::max(v.x, v.y), F::max(v.z, v.w));
+  if (F::WIDTH == 16) word = F::max(word, word >> 16);
+  return F::key(word);
+}
+
+// Step 1, for thread number `thread` of the `threads` that share the row.
+template <class F>
+__device__ inline void find_maxima(const Row<F>& row, int thread, int threads, u32* maxima) {
+  const int lanes = 1 << row.segment_shift;
+  for (int first = thread; first - lane_id() < row.vectors; first += STREAM_LOADS * threads) {
+    uint4 loaded[STREAM_LOADS];
+    u32 keys[STREAM_LOADS];
+    // Past the end, the last vector stands in: it is in the only segment that can be short.
+#pragma unroll
+    for (int i = 0; i < STREAM_LOADS; ++i) {
+      loaded[i] = row.load(min(first + i * threads, row.vectors - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < STREAM_LOADS; ++i) keys[i] = largest_key<F>(loaded[i]);
+#pragma unroll 1
+    for (int step = 1; step < lanes; step *= 2) {
+#pragma unroll
+      for (u32& key : keys) key = max(key, __shfl_xor_sync(ALL_LANES, key, step));
+    }
+#pragma unroll
+    for (int i = 0; i < STREAM_LOADS; ++i) {
+      const int vector = first + i * threads;
+      if ((thread & (lanes - 1)) == 0 && vector < row.vectors) {
+        maxima[vector >> row.segment_shift] = keys[i];
+      }
+    }
+  }
+}
+
+// Steps 2 to 4, by one block. Not inlined, so that it is compiled once for all cluster sizes.
+template <class F>
+__device__ __noinline__ void select_from_maxima(const Row<F> row, int k, int capacity,
+                                                typename F::Bits* values, i64* indices) {
+  __shared__ u32 least_key, greatest_key, chosen_count, candidate_count;
+  const Scratch scratch(capacity);
+  const int segments = row.segments();
+  const int enough = k + k / 4 + 16;  // a threshold may pass this many; `capacity` is no smaller
+  const int column_bits = bit_width(row.columns + WARP * F::PER_VECTOR);
+  const u32 column_mask = (1u << column_bits) - 1;
+  const auto item_of = [&](u32 key, int column) {
+    return u64(key) << column_bits | (column_mask - column);
+  };
+
+  const int end_column = threadIdx.x + (threadIdx.x < row.head ? 0 : row.vectors * F::PER_VECTOR);
+  const u32 end_key = end_column < row.columns ? F::key(row.numbers[end_column]) : 0;
+
+  if (threadIdx.x == 0) least_key = ~0u, greatest_key = chosen_count = candidate_count = 0;
+  __syncthreads();
+  u32 least = ~0u, greatest = end_key;
+  for (int s = threadIdx.x; s < segments; s += blockDim.x) {
+    least = min(least, scratch.maxima[s]);
+    greatest = max(greatest, scratch.maxima[s]);
+  }
+  least = __reduce_min_sync(ALL_LANES, least);
+  greatest = __reduce_max_sync(ALL_LANES, greatest);
+  if (lane_id() == 0) atomicMin(&least_key, least), atomicMax(&greatest_key, greatest);
+  __syncthreads();
+  const u64 ceiling = item_of(greatest_key, 0);
+
+  // A segment stands at its last column, so its best number is at least as large an item.
+  const int length = F::PER_VECTOR << row.segment_shift;
+  const auto segment_item = [&](int s) {
+    return item_of(scratch.maxima[s], row.head + length - 1 + s * length);
+  };
+  const auto each_segment = [&](auto visit) {
+    for (int s = threadIdx.x; s < segments; s += blockDim.x) visit(segment_item(s));
+  };
+  u64 threshold = 0;
+  if (segments >= k) {
+    const Bins bins(item_of(least_key, column_mask), ceiling);
+    threshold = find_threshold(each_segment, bins, k, enough, scratch.histogram);
+  }
+  for (int s = threadIdx.x; s < segments; s += blockDim.x) {
+    if (segment_item(s) >= threshold) scratch.chosen[atomicAdd(&chosen_count, 1)] = s;
+  }
+  __syncthreads();
+
+  const int chosen_vectors = chosen_count << row.segment_shift;
+  // Visits at least those numbers that reach the threshold.
+  const auto each_number = [&](auto visit) {
+    const float floor = F::widen(F::bits_of(max(u32(threshold >> column_bits), 1u)));
+    if (end_key) visit(item_of(end_key, end_column));
+    for (int first = threadIdx.x; first < chosen_vectors; first += GATHER_LOADS * blockDim.x) {
+      int vector[GATHER_LOADS];
+      uint4 loaded[GATHER_LOADS];
+#pragma unroll
+      for (int i = 0; i < GATHER_LOADS; ++i) {
+        const int at = first + i * blockDim.x, within = at & ((1 << row.segment_shift) - 1);
+        vector[i] = at < chosen_vectors
+                        ? scratch.chosen[at >> row.segment_shift] << row.segment_shift | within
+                        : row.vectors;
+        if (vector[i] < row.vectors) loaded[i] = row.load(vector[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < GATHER_LOADS; ++i) {
+        if (vector[i] >= row.vectors) continue;
+        // Few numbers pass, so a loop over those that do beats a branch for each that might.
+        // A NaN on either side passes.
+        u32 passed = 0;
+#pragma unroll
+        for (int j = 0; j < F::PER_VECTOR; ++j) {
+          if (!(F::widen(F::element(loaded[i], j)) < floor)) passed |= 1 << j;
+        }
+        for (; passed; passed &= passed - 1) {
+          const int j = __ffs(passed) - 1;
+          visit(item_of(F::key(F::element(loaded[i], j)), row.column_of(vector[i]) + j));
+        }
+      }
+    }
+  };
+  // The candidates overflow when large numbers sit together, as in a sorted or constant row. A
+  // threshold over the numbers themselves then makes them fit on the second round.
+  int count;
+  while (true) {
+    each_number([&](u64 item) {
+      if (item < threshold) return;
+      const u32 slot = atomicAdd(&candidate_count, 1);
+      if (slot < capacity) scratch.candidates[slot] = item;
+    });
+    __syncthreads();
+    count = candidate_count;
+    if (count <= capacity) break;
+    threshold = find_threshold(each_number, Bins(threshold, ceiling), k, enough, scratch.histogram);
+    if (threadIdx.x == 0) candidate_count = 0;
+    __syncthreads();
+  }
+
+  emit_sorted(scratch.candidates, count, Bins(threshold, ceiling), k, scratch.histogram,
+              reinterpret_cast<u64*>(scratch.maxima), [&](int rank, u64 item) {
+                const int column = column_mask - (item & column_mask);
+                values[rank] = row.numbers[column];  // a key forgets NaN payloads and zero's sign
+                indices[rank] = column;
+              });
+}
+
+// BLOCKS blocks share each row. On a GPU without clusters the first does it all.
+template <class F, int BLOCKS>
+__device__ inline void top_k(const typename F::Bits* x, typename F::Bits* values, i64* indices,
+                             i64 row_stride, int columns, int k, int capacity, int segment_shift) {
+  const i64 row_number = blockIdx.x / BLOCKS;
+  const int part = blockIdx.x % BLOCKS;
+  const Row<F> row(x + row_number * row_stride, columns, segment_shift);
+  u32* maxima = Scratch(capacity).maxima;
+  if constexpr (HAS_CLUSTERS && BLOCKS > 1) {
+    // The first block must have started before another writes to its shared memory.
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    asm("mapa.u64 %0, %0, 0;" : "+l"(maxima));
+    find_maxima(row, part * blockDim.x + threadIdx.x, BLOCKS * blockDim.x, maxima);
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  } else if (part == 0) {
+    find_maxima(row, threadIdx.x, blockDim.x, maxima);
+  }
+  if (part == 0) {
+    select_from_maxima(row, k, capacity, values + row_number * k, indices + row_number * k);
+  }
+}
+
+#define TOP_K(name, F, BLOCKS, cluster)                                                            \
+  extern "C" __global__ void cluster __launch_bounds__(MAX_THREADS)                                \
+      name(const F::Bits* x, F::Bits* values, i64* indices, i64 row_stride, int columns, int k,    \
+           int capacity, int segment_shift) {                                                      \
+    top_k<F, BLOCKS>(x, values, indices, row_stride, columns, k, capacity, segment_shift);         \
+  }
+
+#define TOP_K_FORMAT(prefix, F)           \
+  TOP_K(prefix##_x1, F, 1, )              \
+  TOP_K(prefix##_x2, F, 2, CLUSTER_OF(2)) \
+  TOP_K(prefix##_x4, F, 4, CLUSTER_OF(4)) \
+  TOP_K(prefix##_x8, F, 8, CLUSTER_OF(8))
+
+TOP_K_FORMAT(topk_f32, F32)
+TOP_K_FORMAT(topk_f16, F16)
+TOP_K_FORMAT(topk_bf16, BF16)
