@@ -1,0 +1,140 @@
+"""Checking a launch against its kernel's signature. None of this needs a GPU."""
+
+import ctypes
+import numbers
+import operator
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from kernelpkg.errors import LaunchError
+from kernelpkg.model.signature import TYPE_CODES, Param, Signature, format_signature
+from kernelpkg.runtime.driver import Shape
+
+MOST_BLOCKS = 2**31 - 1
+MOST_THREADS = 1024
+MOST_SHARED_BYTES = 2**31 - 1  # what the driver can be asked for; it knows the device's limit
+
+_LIMITS = {"grid": (MOST_BLOCKS, 65535, 65535), "block": (MOST_THREADS, MOST_THREADS, 64)}
+_SLOT = 8
+_HOW_TO_LAUNCH = "write kernel[grid, block](...) or kernel[grid, block, shared_bytes](...)"
+
+
+class Layout(NamedTuple):
+    """Where the pointers are among arguments of certain types."""
+
+    tensors: tuple[int, ...]
+    nulls: tuple[int, ...]
+
+
+class Params:
+    """Memory for one launch's values, and the array of pointers to them that the driver takes."""
+
+    def __init__(self, count: int) -> None:
+        self.values = (ctypes.c_uint64 * count)()
+        first = ctypes.addressof(self.values)
+        self._pointers = (ctypes.c_void_p * count)(*range(first, first + count * _SLOT, _SLOT))
+        self.address = ctypes.addressof(self._pointers) if count else 0
+
+
+def packer(signature: Signature) -> struct.Struct:
+    """Writes each value into its slot of `Params.values`, and refuses one that does not fit."""
+    codes = (TYPE_CODES[param.type] for param in signature)
+    return struct.Struct("=" + "".join(f"{c}{_SLOT - struct.calcsize(c)}x" for c in codes))
+
+
+def layout_of(name: str, signature: Signature, arguments: Sequence[object]) -> Layout:
+    """Depends on the arguments' types alone, so it is worked out once for each mix of them."""
+    if len(arguments) != len(signature):
+        given = ", ".join(type(argument).__name__ for argument in arguments)
+        raise LaunchError(
+            f"{name} takes {len(signature)} arguments, and was given {len(arguments)}\n"
+            f"  built as:  {format_signature(name, signature)}\n"
+            f"  called as: {name}({given})",
+            "correct the call, or the kernel and its params in module.toml",
+        )
+    for param, argument in zip(signature, arguments, strict=True):
+        if needed := _unmet(param, argument):
+            raise _refusal(name, signature, param, f"needs {needed}, not {type(argument).__name__}")
+    return Layout(
+        tuple(at for at, value in enumerate(arguments) if isinstance(value, Tensor)),
+        tuple(at for at, value in enumerate(arguments) if value is None),
+    )
+
+
+def check_values(name: str, signature: Signature, arguments: Sequence[Any]) -> None:
+    """Say what is wrong with arguments that have the right types."""
+    tensors = []
+    for param, argument in zip(signature, arguments, strict=True):
+        if isinstance(argument, Tensor):
+            tensors.append((param, argument))
+        elif argument is not None:
+            try:
+                packer((param,)).pack(argument)
+            except (struct.error, OverflowError):
+                raise _refusal(name, signature, param, f"cannot hold {argument}") from None
+    for param, tensor in tensors:
+        first, device = tensors[0][0].name, tensors[0][1].device
+        if not tensor.is_cuda:
+            where = "a CPU tensor" if tensor.is_cpu else f"a tensor on {tensor.device}"
+            raise _refusal(name, signature, param, f"needs a CUDA tensor, not {where}")
+        if tensor.device != device:
+            fault = f"is on {tensor.device}, but {first} is on {device}"
+            raise _refusal(name, signature, param, fault)
+        try:
+            tensor.data_ptr()
+        except RuntimeError:
+            raise _refusal(name, signature, param, "needs a dense tensor") from None
+
+
+def shape_of(name: str, index: object) -> Shape:
+    """Read what stands between the brackets of `kernel[grid, block, shared_bytes]`."""
+    if not isinstance(index, tuple) or len(index) not in (2, 3):
+        raise LaunchError(f"cannot launch {name}[{index!r}]", _HOW_TO_LAUNCH)
+    grid, block, shared = (*index, 0)[:3]
+    x, y, z = _dimensions(name, "block", block)
+    if x * y * z > MOST_THREADS:
+        raise LaunchError(
+            f"{name}: a block of {x * y * z} threads is too large",
+            f"use at most {MOST_THREADS} threads",
+        )
+    if not isinstance(shared, numbers.Integral) or not 0 <= int(shared) <= MOST_SHARED_BYTES:
+        raise LaunchError(f"{name}: shared_bytes cannot be {shared!r}", "give a number of bytes")
+    return *_dimensions(name, "grid", grid), x, y, z, int(shared)
+
+
+def _dimensions(name: str, what: str, value: object) -> tuple[int, int, int]:
+    limits = _LIMITS[what]
+    least = 0 if what == "grid" else 1  # an empty grid, for an empty tensor, launches nothing
+    sizes = value if isinstance(value, tuple | list) else (value,)
+    if 1 <= len(sizes) <= 3 and all(
+        isinstance(size, int | numbers.Integral) and least <= int(size) <= limit
+        for size, limit in zip(sizes, limits, strict=False)
+    ):
+        x, y, z = (*map(operator.index, sizes), 1, 1)[:3]
+        return x, y, z
+    raise LaunchError(
+        f"{name}: the {what} cannot be {value!r}",
+        f"give an integer, or a tuple of up to three, from {least} up to {limits}",
+    )
+
+
+def _unmet(param: Param, argument: object) -> str | None:
+    """What `param` needs, if `argument` is not that. NumPy's scalars count as numbers."""
+    match param.type:
+        case "ptr":
+            return None if argument is None or isinstance(argument, Tensor) else "a tensor or None"
+        case "bool":
+            return None if type(argument).__name__ in ("bool", "bool_") else "True or False"
+        case "f32" | "f64":
+            return None if isinstance(argument, numbers.Real) else "a number"
+    return None if isinstance(argument, numbers.Integral) else "an integer"
+
+
+def _refusal(name: str, signature: Signature, param: Param, fault: str) -> LaunchError:
+    return LaunchError(
+        f"{name}: argument {signature.index(param) + 1} ({param}) {fault}",
+        f"the kernel is {format_signature(name, signature)}, with all tensors on one GPU",
+    )
