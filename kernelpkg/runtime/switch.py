@@ -1,0 +1,118 @@
+"""`kernelpkg.switch()`: a function that uses a fallback until a module is ready."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, ParamSpec, TypeVar
+
+from kernelpkg.errors import InputError, MissError
+from kernelpkg.runtime.acquire import acquire
+from kernelpkg.runtime.gate import Gate, gate_for
+from kernelpkg.runtime.module import Module, device_index
+from kernelpkg.settings import load_settings
+
+if TYPE_CHECKING:
+    from kernelpkg.runtime.launcher import Kernels
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+builtin_switches: list["BuiltinSwitch"] = []
+
+
+class Switch(Generic[P, R]):
+    """Call it as you would call either of its two functions."""
+
+    def __init__(self, gate: Gate, fast: Callable[P, R], fallback: Callable[P, R]) -> None:
+        self._gate = gate
+        self._fast = fast
+        self._fallback = fallback
+
+    def __repr__(self) -> str:
+        return f"<kernelpkg.Switch {self._gate.name}: {'fast' if self.is_fast else 'fallback'}>"
+
+    def __deepcopy__(self, _memo: object) -> "Switch[P, R]":
+        return self  # a copy of a model must go on hearing from `agree()`
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        gate = self._gate
+        gate.review()
+        path = self._fast if gate.is_open else self._fallback
+        return path(*args, **kwargs) if kwargs else path(*args)  # type: ignore[call-arg]
+
+    @property
+    def is_fast(self) -> bool:
+        """Whether it has moved to the fast path. Asking never moves it."""
+        return self._gate.is_open
+
+    @property
+    def reason(self) -> str | None:
+        """Why it is on the fallback, or None if it is not."""
+        return self._gate.reason
+
+
+def switch(
+    module: str | os.PathLike[str] | Module,
+    *,
+    fast: Callable[P, R],
+    fallback: Callable[P, R],
+    auto: bool = True,
+) -> Switch[P, R]:
+    """A function that calls `fallback` until `module` has loaded, and `fast` from then on.
+
+    Like `get()`, it returns at once and does not start CUDA. With `auto=False`, and among several
+    torch.distributed ranks, only `agree()` moves it.
+    """
+    for role, path in (("fast", fast), ("fallback", fallback)):
+        if not callable(path):
+            raise InputError(f"{role} must be a function, not {path!r:.100}", "pass it uncalled")
+    if isinstance(module, Module):
+        return Switch(gate_for(module._acquisition, auto), fast, fallback)
+    return Switch(_acquire_gate(os.fspath(module), auto), fast, fallback)
+
+
+class BuiltinSwitch:
+    """The switch of a built-in op, which has a gate for each kind of GPU that it meets.
+
+    Importing an op must cost nothing, so a GPU's module is acquired when that GPU is first asked
+    about, or by `agree()`.
+    """
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._gates: dict[int, Gate] = {}
+        self._kernels: dict[int, Kernels] = {}
+        builtin_switches.append(self)
+
+    def is_fast(self, device: int) -> bool:
+        """Decide for a call on `device`, which is `tensor.get_device()`: negative for the CPU."""
+        if device < 0:
+            return False
+        gate = self._gates.get(device) or self.gate(device)
+        gate.review()
+        return gate.is_open
+
+    def kernels(self, device: int) -> "Kernels":
+        """Raises if the module is not ready for `device`."""
+        if device not in self._kernels:
+            self._kernels[device] = self.module(device).kernels
+        return self._kernels[device]
+
+    def module(self, device: int) -> Module:
+        gate = self.gate(device)
+        if gate.acquisition is None:
+            raise MissError(f"{self._module} is not available: {gate.reason}")
+        return Module(gate.acquisition)
+
+    def gate(self, device: int) -> Gate:
+        if device not in self._gates:
+            self._gates[device] = _acquire_gate(self._module, True, device)
+        return self._gates[device]
+
+
+def _acquire_gate(module: str, auto: bool, device: int | None = None) -> Gate:
+    try:
+        return gate_for(acquire(module, device_index(device)), auto, device)
+    except MissError as error:
+        if load_settings().on_miss == "error":
+            raise
+        return Gate(module, error, auto)  # it was waited for, and failed: the fallback serves

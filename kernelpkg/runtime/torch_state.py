@@ -1,0 +1,92 @@
+"""What torch is doing in this process: ranks, graph captures and tracing.
+
+Nothing here imports torch. A process that has not imported it is doing none of these.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Sized
+from typing import Any, TypeVar
+
+from kernelpkg.errors import InputError
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C10D = "torch.distributed.distributed_c10d"
+
+
+def untraced(method: F) -> F:
+    """Make `torch.compile` run a method as it traces, and leave it out of the graph.
+
+    This is `torch.compiler.assume_constant_result`, without the seconds that importing it takes.
+    """
+    method._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return method
+
+
+def capturing_stream() -> Any:
+    """This thread's current stream, if a CUDA graph is being captured on it."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return torch.cuda.current_stream()
+    return None
+
+
+def is_capturing(stream: Any) -> bool:
+    with sys.modules["torch"].cuda.stream(stream):
+        return capturing_stream() is not None
+
+
+def is_one_of_several() -> bool:
+    """Whether this process is one of several ranks, or was launched to become one."""
+    if distributed := _distributed():
+        return bool(distributed.get_world_size() > 1)
+    size = os.environ.get("WORLD_SIZE", "").strip()
+    return size.isdecimal() and int(size) > 1
+
+
+def groups_to_come() -> Sized:
+    """A live view that is empty for as long as this process cannot have joined a process group.
+
+    A switch looks at every call, where `torch.distributed.is_initialized()` would cost too much.
+    """
+    if _distributed():
+        return ()
+    world = getattr(sys.modules.get(_C10D), "_world", None)
+    return world.pg_map if world else _UntilImported()
+
+
+class _UntilImported:
+    def __len__(self) -> int:
+        return _C10D in sys.modules
+
+
+def gather(value: T, group: Any = None) -> list[T]:
+    """Every rank's value, by one collective. A process that is no rank has only its own."""
+    if (distributed := _distributed()) is None:
+        if is_one_of_several():
+            raise InputError(
+                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group yet",
+                "call this after torch.distributed.init_process_group()",
+            )
+        return [value]
+    if distributed.get_rank(group) < 0:
+        raise InputError("this rank is not in the group", "call this on the group's ranks only")
+    values: list[Any] = [None] * distributed.get_world_size(group)
+    with sys.modules["torch"].inference_mode(False):  # gloo's thread must write to the tensors
+        distributed.all_gather_object(values, value, group)
+    return values
+
+
+def ranks_of(group: Any = None) -> list[int]:
+    """The global rank behind each value that `gather` returns."""
+    if (distributed := _distributed()) is None:
+        return [0]
+    return list(distributed.get_process_group_ranks(group or distributed.group.WORLD))
+
+
+def _distributed() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    ready = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed if ready else None
