@@ -1,0 +1,98 @@
+"""Choosing the fastest way to launch a job, for each batch size that a server captures."""
+
+import numbers
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from kernelpkg import log
+from kernelpkg.errors import InputError
+from kernelpkg.runtime import torch_state
+from kernelpkg.runtime.module import Module
+from kernelpkg.runtime.tuning_store import Results, Store, Times
+
+# A bucket's variants. The first is the default.
+Variants = Mapping[int, Sequence[str]]
+Measure = Callable[[int, Sequence[str]], Times]
+
+# Less of a gain than this may be noise, and the result must never be slower than the default.
+MARGIN = 0.01
+
+
+def capture_buckets(sizes: Iterable[int], limit: int | None = None) -> list[int]:
+    """A server's CUDA-graph batch sizes: sorted, less the repeats and those above its limit."""
+    sizes = list(sizes)
+    for size in sizes:
+        if not isinstance(size, numbers.Integral) or size < 1:
+            raise InputError(f"{size!r} is not a batch size", "give whole numbers from 1 up")
+    return sorted({int(size) for size in sizes if limit is None or size <= limit})
+
+
+def tune(
+    module: Module | None,
+    key: str,
+    variants: Variants,
+    make_run: Callable[[int, str], Callable[[], object]],
+    device: int,
+    group: Any = None,
+) -> dict[int, str]:
+    """The best variant for each bucket of `variants`, from a record or else timed on `device`.
+
+    `key` names all else that the times depend on, and `make_run(bucket, variant)` gives the
+    function to time. This is a collective. A rank that cannot tune passes None for `module`;
+    then no rank tunes, and the result is empty.
+    """
+    if torch_state.capturing_stream() is not None:
+        raise InputError("cannot tune in a CUDA graph capture", "tune before capturing")
+    if module is None or not module.ready:
+        return tune_with(None, variants, lambda _bucket, _names: {}, group)
+    from kernelpkg.runtime import timing  # brings torch
+
+    acquisition = module._acquisition
+    store = Store(acquisition.settings, acquisition.require().bundle, timing.describe(device), key)
+
+    def measure(bucket: int, names: Sequence[str]) -> Times:
+        return timing.time_cold({name: make_run(bucket, name) for name in names}, device)
+
+    return tune_with(store, variants, measure, group)
+
+
+def tune_with(
+    store: Store | None, variants: Variants, measure: Measure, group: Any = None
+) -> dict[int, str]:
+    """`tune`, for any store and any clock."""
+    known = usable([*store.own(), *store.shipped()], variants) if store else {}
+    lacking = torch_state.gather(sorted(variants.keys() - known) if store else None, group)
+    buckets = to_measure(variants, lacking)
+    if store is None or buckets is None:
+        log.warn("nothing is tuned, because the module is not ready on every rank")
+        return {}
+    if buckets:
+        log.info(f"tuning {len(buckets)} of {len(variants)} batch sizes")
+    measured = {bucket: measure(bucket, variants[bucket]) for bucket in buckets}
+    store.save(measured)
+    results = known | measured
+    return {bucket: best(results[bucket], variants[bucket][0]) for bucket in sorted(variants)}
+
+
+def usable(records: Sequence[Results], variants: Variants) -> dict[int, Times]:
+    """For each bucket, the first record's times. Times of other variants than these are stale."""
+    return {
+        bucket: times
+        for results in reversed(records)
+        for bucket, times in results.items()
+        if bucket in variants and times.keys() == set(variants[bucket])
+    }
+
+
+def to_measure(
+    buckets: Iterable[int], lacking: Collection[Collection[int] | None]
+) -> list[int] | None:
+    """Every rank times what any rank lacks, so that a job with a collective in it cannot hang."""
+    if None in lacking:
+        return None
+    return sorted(set(buckets) & {bucket for own in lacking for bucket in own or ()})
+
+
+def best(times: Times, default: str) -> str:
+    fastest = min(sorted(times), key=times.__getitem__)
+    return fastest if times[fastest] < times[default] * (1 - MARGIN) else default

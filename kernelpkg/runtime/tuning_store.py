@@ -1,0 +1,99 @@
+"""Measured times, kept by bundle and device:
+
+    tuning/NAME/BUNDLE/MODEL/DEVICE/KEY.json
+
+GPUs of one name differ in clocks, power limits and memory, so only the records of this very device
+are its own. Those of another device of its model count as shipped, wherever they are found.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg import log
+from kernelpkg.cache.layers import Cache
+from kernelpkg.errors import FormatError, HostError
+from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
+from kernelpkg.model import codec, limits
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.codec import Json
+from kernelpkg.model.names import slug
+from kernelpkg.settings import Settings
+
+Times = Mapping[str, float]  # microseconds, by variant
+Results = Mapping[int, Times]  # by bucket
+
+
+class Device(NamedTuple):
+    model: str
+    uuid: str
+
+
+class Store:
+    """The records for one job, such as one shape of top-k, of one bundle on one device."""
+
+    def __init__(self, settings: Settings, bundle: Bundle, device: Device, key: str) -> None:
+        self._cache = Cache(settings)
+        self._exchange = settings.tuning_folder  # how `record` and `run` collect and bring results
+        self._use_shipped = settings.shipped_tuning
+        self._subject = {"bundle": bundle.digest, "model": device.model, "key": key}
+        self._folder = Path(slug(bundle.name), bundle.digest, _segment(device.model))
+        self._device, self._file = _segment(device.uuid), f"{_segment(key)}.json"
+
+    def own(self) -> list[Results]:
+        """Newest layer first."""
+        return [self._read(top / self._folder / self._device / self._file) for top in self._tops()]
+
+    def shipped(self) -> Iterator[Results]:
+        """Nothing, unless the user has chosen to use shipped results."""
+        tops = [*filter(None, [self._exchange]), *self._tops()] if self._use_shipped else []
+        for top in tops:
+            for device in list_folder(top / self._folder):
+                yield self._read(top / self._folder / device / self._file)
+
+    def save(self, measured: Results) -> None:
+        """Add to this device's record. Results that cannot be kept are still good for this run."""
+        kept = {bucket: t for results in reversed(self.own()) for bucket, t in results.items()}
+        relative = self._folder / self._device / self._file
+        data = self._encode({**kept, **measured})
+        try:
+            if measured:
+                with writing_to(self._cache.writable):
+                    write_atomically(self._cache.writable / "tuning" / relative, data)
+            if self._exchange and (kept or measured):
+                with writing_to(self._exchange):
+                    write_atomically(self._exchange / relative, data)
+                    if measured:
+                        (self._exchange / relative).with_suffix(".measured").touch()
+        except HostError as error:
+            log.warn_once(f"the tuning results are not kept: {error}")
+
+    def _tops(self) -> list[Path]:
+        return [layer / "tuning" for layer in reversed(self._cache.layers)]
+
+    def _encode(self, results: Results) -> bytes:
+        body = self._subject | {"times": {str(b): dict(times) for b, times in results.items()}}
+        return codec.encode({**body, "sha256": codec.digest_of(body)})
+
+    def _read(self, path: Path) -> Results:
+        def read(document: Json) -> Results:
+            times = codec.expect_table(document["times"], dict)
+            if document["sha256"] != codec.digest_of(self._subject | {"times": times}):
+                raise ValueError("it does not have its recorded hash")
+            results = {int(bucket): codec.expect_table(t, float) for bucket, t in times.items()}
+            if not all(0 <= time < math.inf for t in results.values() for time in t.values()):
+                raise ValueError("a time is out of range")
+            return results
+
+        try:
+            return codec.decode(read_bounded(path, limits.INDEX_BYTES), str(path), read)
+        except FormatError as error:
+            log.warn_once(f"a tuning record is ignored: {error.message}")
+        except OSError:
+            pass
+        return {}
+
+
+def _segment(text: str) -> str:
+    return codec.digest_of(text)[:16]
