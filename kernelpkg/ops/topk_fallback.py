@@ -1,0 +1,49 @@
+"""Top-k in torch, with the kernel's order: NaN first, the zeros equal, ties to the lower column.
+
+`torch.topk` leaves ties open, so it is given keys that have none. Long rows are first narrowed as
+the kernel narrows them, which more than pays for making the keys.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kernelpkg.ops.tensors import FORMAT_NAMES
+
+SORTED_WHOLE = 4096  # torch sorts rows up to this long in a single kernel
+SHORTEST_SEGMENT = 4
+
+
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    columns = x.shape[-1]
+    segment = math.isqrt(columns // max(k, 1))
+    if columns <= SORTED_WHOLE or segment < SHORTEST_SEGMENT:
+        indices = best_columns(x, k)
+    else:
+        candidates = _candidates(x, k, segment)
+        indices = candidates.gather(-1, best_columns(x.gather(-1, candidates), k))
+    return x.gather(-1, indices).contiguous(), indices.contiguous()
+
+
+def best_columns(x: Tensor, k: int) -> Tensor:
+    """The columns of each row's k largest numbers, best first."""
+    if x.is_floating_point():  # a radix sort would put a NaN with its sign bit set last
+        x = x.nan_to_num(math.nan, math.inf, -math.inf)
+    if x.shape[-1] <= SORTED_WHOLE or x.dtype not in FORMAT_NAMES:
+        return x.sort(dim=-1, descending=True, stable=True).indices[..., :k]
+    bits = x.float().view(torch.int32)
+    ordered = torch.where(bits < 0, -(2**31) - bits, bits)
+    earlier_first = torch.arange(x.shape[-1], 0, -1, device=x.device)
+    return earlier_first.add(ordered, alpha=2**32).topk(k).indices
+
+
+def _candidates(x: Tensor, k: int, segment: int) -> Tensor:
+    """In ascending order, the columns of the k segments with the largest maxima and of the rest."""
+    columns = x.shape[-1]
+    whole = columns - columns % segment
+    maxima = torch.unflatten(x[..., :whole], -1, (whole // segment, segment)).amax(-1)
+    chosen = best_columns(maxima, k).sort().values
+    within = torch.arange(segment, device=x.device)
+    rest = torch.arange(whole, columns, device=x.device).expand(*x.shape[:-1], -1)
+    return torch.cat([within.add(chosen[..., None], alpha=segment).flatten(-2), rest], -1)
