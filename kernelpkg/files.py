@@ -43,7 +43,7 @@ def unique_name() -> str:
     return os.urandom(8).hex()
 
 
-def share(path: str | Path) -> None:
+def share(path: str | Path | int) -> None:
     """Let everyone read, whatever the umask: caches and registries are read by other users."""
     mode = os.stat(path).st_mode
     wanted = 0o555 if stat.S_ISDIR(mode) else 0o444

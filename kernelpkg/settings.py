@@ -31,14 +31,14 @@ class Settings(NamedTuple):
     lock: Path | None = None
     trusted_keys: tuple[str, ...] = ()
     allow_unsigned: bool = False
-    token: str | None = None
+    tokens: tuple[str, ...] = ()
     ca_bundle: Path | None = None
     timeout: float = 20.0
     flashinfer: bool = False
     shipped_tuning: bool = False
 
     def __repr__(self) -> str:
-        return "Settings(...)"  # the token, and perhaps a registry's URL, hold secrets
+        return "Settings(...)"  # the tokens, and perhaps a registry's URL, hold secrets
 
     def to_environment(self) -> dict[str, str]:
         """Variables that give another process these settings, whatever file it would read."""
@@ -121,6 +121,10 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
             return tuple(url if "://" in url else str(path(url)) for url in items(","))
         case "trusted_keys":
             return tuple(items(r"[\s,;]"))
+        case "tokens":
+            if not all("=" in item.strip("=") for item in items(",")):
+                raise InputError(f"{origin} needs a host for each token", "write HOST=TOKEN")
+            return tuple(items(","))
         case "on_miss":
             return typed.choice_of(value, origin, ("background", "wait", "error"))
         case "offline" | "allow_unsigned" | "flashinfer" | "shipped_tuning":

@@ -69,8 +69,8 @@ def object_to(
     for yanked in yanks:
         if yanked.hides(bundle, host):
             if not locked:
-                return str(yanked)
-            log.warn_once(f"{wanted.name}: {yanked}; the lock file overrides that")
+                return str(yanked.yank)
+            log.warn_once(f"{wanted.name}: {yanked.yank}; the lock file overrides that")
     return None
 
 
@@ -85,6 +85,12 @@ def pinned(wanted: Wanted, pins: Collection[Pin] | None) -> dict[str, str] | Non
         own = [pin for pin in own if pin.version == wanted.version]
         if not own:
             raise MissError(f"the lock file does not cover {wanted.name}=={wanted.version}", RELOCK)
+    elif wanted.sources.key not in {pin.key for pin in own}:
+        raise MissError(
+            f"the lock file covers {wanted.name}=={own[0].version}, and not these sources of it: "
+            "a source, flag, patch or signature differs",
+            RELOCK,
+        )
     return {pin.digest: pin.key for pin in own}
 
 

@@ -26,10 +26,8 @@ def labelled(cache: Cache, name: str, version: str) -> dict[str, str]:
         bundles = codec.expect_table(document["bundles"], str)
         return {digest: check_digest(key) for digest, key in bundles.items()}
 
-    found: dict[str, str] = {}
-    for layer in cache.layers:
-        found |= _load(layer / "labels" / slug(name) / f"{version}.json", read) or {}
-    return found
+    files = (layer / "labels" / slug(name) / f"{version}.json" for layer in reversed(cache.layers))
+    return next(filter(None, (_load(file, read) for file in files)), {})
 
 
 def versions_by_digest(cache: Cache, name: str) -> dict[str, list[str]]:
@@ -46,8 +44,10 @@ def note_label(cache: Cache, index: Index, version: str) -> None:
     _store(cache, Path("labels", slug(index.name), f"{version}.json"), {"bundles": bundles})
 
 
-def yanks(cache: Cache, name: str) -> list[YankedSources]:
-    return [yanked for _, sources in _registry_notes(cache, name).values() for yanked in sources]
+def yanks(cache: Cache, name: str, except_at: Iterable[str] = ()) -> list[YankedSources]:
+    skipped = set(map(_file_for, except_at))
+    known = _registry_notes(cache, name)
+    return [yanked for file in known if file not in skipped for yanked in known[file][1]]
 
 
 def newest_serial(cache: Cache, name: str, registry: str) -> int:

@@ -1,8 +1,9 @@
 """A registry's index of one module: its bundles, their labels and what was yanked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from kernelpkg.errors import InputError
 from kernelpkg.model import codec, names, refs
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.bundle import Bundle, read_kind
@@ -46,6 +47,10 @@ class Yank(NamedTuple):
     archs: tuple[Arch, ...]
     reason: str
 
+    def __str__(self) -> str:
+        scope = f" for {', '.join(map(str, self.archs))}" if self.archs else ""
+        return f"version {self.version} was yanked{scope}: {self.reason}"
+
     def covers(self, *archs: Arch | None) -> bool:
         """A yanked arch stands for its capability: the bundle's, or that of the GPU it runs on."""
         yanked = {arch.capability for arch in self.archs}
@@ -78,6 +83,13 @@ class Index(NamedTuple):
     def labelled(self, version: str) -> list[Listing]:
         return [listing for listing in self.bundles if version in listing.versions]
 
+    def yanks_of(self, listings: Iterable[Listing]) -> list[Yank]:
+        """The yanks that name the sources of these bundles, under whichever label."""
+        ours = {listing.sources_id for listing in listings}
+        return [
+            y for y in self.yanks if any(b.sources_id in ours for b in self.labelled(y.version))
+        ]
+
     def with_listing(self, new: Listing) -> "Index":
         """Add a bundle, or only its labels if it is listed already."""
         listings = {listing.digest: listing for listing in self.bundles}
@@ -85,6 +97,29 @@ class Index(NamedTuple):
         versions = tuple(dict.fromkeys(old.versions + new.versions))
         listings[new.digest] = old._replace(versions=versions)
         return self._replace(bundles=tuple(listings.values()))
+
+    def with_yank(self, new: Yank) -> "Index":
+        others = (y for y in self.yanks if (y.version, y.archs) != (new.version, new.archs))
+        return self._replace(yanks=(*others, new))
+
+    def without_yank(self, undone: Yank) -> "Index":
+        """Take back a version's yanks: all of them, or only for the archs of `undone`."""
+        kept = []
+        for yank in self.yanks:
+            if yank.version != undone.version:
+                kept.append(yank)
+            elif undone.archs and not yank.archs:
+                raise InputError(
+                    f"{yank.version} is yanked for every arch", "undo it without --arch"
+                )
+            elif archs := tuple(arch for arch in yank.archs if not undone.covers(arch)):
+                kept.append(yank._replace(archs=archs))
+        if tuple(kept) == self.yanks:
+            raise InputError(
+                f"{self.name}=={undone.version} has no such yank",
+                "`kernelpkg list --registry REGISTRY` shows the yanks",
+            )
+        return self._replace(yanks=tuple(kept))
 
     def to_json(self) -> Json:
         return {

@@ -60,7 +60,7 @@ def resolve(
 
     chosen = None
     trace = []
-    for candidate in sorted(runnable, key=lambda c: _rank(c.target)):
+    for candidate in sorted(runnable, key=lambda c: rank(c.target)):
         reason = f"{chosen.target} is preferred" if chosen else objection(candidate)
         trace.append(Verdict(candidate, reason))
         if reason is None:
@@ -68,7 +68,7 @@ def resolve(
     return Resolution(chosen, (*trace, *ruled_out))
 
 
-def _rank(target: Target) -> tuple[int, ...]:
+def rank(target: Target) -> tuple[int, ...]:
     """Lower is better: the most specific arch, then the newest CUDA."""
     major, minor = target.cuda or (0, 0)
     return *(target.arch.preference if target.arch else (1, 0)), -major, -minor
@@ -81,12 +81,8 @@ class YankedSources(NamedTuple):
     key: str
     files: Mapping[str, str]
 
-    def __str__(self) -> str:
-        return f"version {self.yank.version} was yanked: {self.yank.reason}"
+    def names(self, bundle: Bundle) -> bool:
+        return bundle.key == self.key and not conflicting_files(self.files, bundle.inputs.files)
 
     def hides(self, bundle: Bundle, host: Host) -> bool:
-        return (
-            bundle.key == self.key
-            and self.yank.covers(bundle.target.arch, host.arch)
-            and not conflicting_files(self.files, bundle.inputs.files)
-        )
+        return self.yank.covers(bundle.target.arch, host.arch) and self.names(bundle)

@@ -1,0 +1,95 @@
+"""Publishing bundles to a registry."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import scratch
+from kernelpkg.model import refs
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.host import Target
+from kernelpkg.model.identity import recipe_differences
+from kernelpkg.model.index import Index, Listing
+from kernelpkg.registry import blobs, open_registry
+from kernelpkg.registry.writer import Writer, used_label
+from kernelpkg.settings import Settings
+from kernelpkg.sources.local import Sources
+
+
+class Publisher:
+    """Plan with `find`, deliver with `publish` or `label`, and end with `finish`."""
+
+    def __init__(
+        self, url: str, settings: Settings, key_files: Sequence[str] = (), dry_run: bool = False
+    ) -> None:
+        self._registry = open_registry(url, settings)
+        self.url = self._registry.url
+        self._writer = Writer(self._registry, key_files)
+        self._cache = Cache(settings)
+        self._indexes: dict[str, Index] = {}
+        self._settled: set[str] = set()
+        self._is_new = not self._writer.prepare(create=not dry_run)
+
+    def find(self, sources: Sources, target: Target) -> Listing | None:
+        """The published bundle of this cell, under any label.
+
+        Raises where publishing is bound to be refused, so that nothing is compiled in vain.
+        """
+        name, version = sources.manifest.name, sources.manifest.version
+        index = self._index(name)
+        for listing in sorted(index.bundles, key=lambda item: version not in item.versions):
+            if (listing.key, listing.target) == (sources.key, target):
+                bundle = self._registry.record(name, listing)
+                if not sources.differences(bundle.inputs):
+                    return listing
+        for listing in {item.sources_id: item for item in index.labelled(version)}.values():
+            published = self._registry.record(name, listing)
+            if differences := _departures(published, sources, target):
+                raise used_label(name, version, differences)
+        return None
+
+    def label(self, sources: Sources, listing: Listing) -> None:
+        """Put this version's label, and these keys' signatures, on a bundle that `find` gave."""
+        name, version = sources.manifest.name, sources.manifest.version
+        if version not in listing.versions or name not in self._settled:
+            self._list(self._registry.record(name, listing), listing._replace(versions=(version,)))
+
+    def publish(self, staged: Path, bundle: Bundle, version: str) -> Listing:
+        """`staged` holds the bundle's files, and is left as it is."""
+        self._writer.check_label(self._index(bundle.name), version, bundle)
+        with scratch(self._cache) as work:
+            listing, files = blobs.pack(staged, bundle, version, work)
+            self._writer.upload(files)
+        self._list(bundle, listing)
+        return listing
+
+    def finish(self) -> None:
+        self._writer.finish()
+
+    def _index(self, name: str) -> Index:
+        if name not in self._indexes:
+            envelope = None if self._is_new else self._writer.current(name)
+            self._indexes[name] = envelope.index if envelope else Index(name)
+        return self._indexes[name]
+
+    def _list(self, bundle: Bundle, listing: Listing) -> None:
+        def add(index: Index) -> Index:
+            self._writer.check_label(index, listing.versions[0], bundle)
+            return index.with_listing(listing)
+
+        self._writer.update(bundle.name, add)
+        self._settled.add(bundle.name)
+
+
+def _departures(published: Bundle, sources: Sources, target: Target) -> list[str]:
+    """What `model.index.rebinding` will find, as far as it can be told before compiling."""
+    if published.recipe.get("generated") and sources.manifest.generated:
+        slot = published.target, published.recipe.get("requires")
+        if slot != (target, sources.recipe.get("requires")):
+            files = published.inputs.files
+            return sources.changed_files(
+                {r: files[r] for r in files if refs.split(r)[0] != refs.OWN}
+            )
+    return recipe_differences(published.recipe, sources.recipe) or sources.differences(
+        published.inputs
+    )

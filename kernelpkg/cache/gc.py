@@ -1,0 +1,81 @@
+"""Freeing space in a writable layer. Safe beside running servers: see `scratch.discard`."""
+
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg.cache.layers import walk_entries
+from kernelpkg.cache.scratch import discard, sweep
+from kernelpkg.files import list_folder
+from kernelpkg.model.bundle import RECORD_NAME
+
+# Left by work that has ended. Each goes once it has been untouched for a day.
+_LEFTOVERS = ("downloads", "jobs", "logs", "failures", "locks")
+_IDLE = 24 * 3600
+
+
+class Item(NamedTuple):
+    """`kind` is "bundle", "unit" (a compiled file that the farm may reuse) or "leftover"."""
+
+    kind: str
+    name: str
+    path: Path
+    size: int
+    used: float
+
+
+def survey(layer: Path) -> list[Item]:
+    items = [_measure("bundle", name, path) for name, path in walk_entries(layer)]
+    for folder in ("units", *_LEFTOVERS):
+        kind = "unit" if folder == "units" else "leftover"
+        items += (
+            _measure(kind, folder, layer / folder / name) for name in list_folder(layer / folder)
+        )
+    return items
+
+
+def choose(
+    items: Collection[Item], max_size: int | None, keep: Collection[str], now: float
+) -> list[Item]:
+    """Old leftovers; then, until the rest fits, units before bundles and unused before used."""
+    doomed = [item for item in items if item.kind == "leftover" and now - item.used > _IDLE]
+    size = sum(item.size for item in items if item.kind != "leftover")
+    spare = (i for i in items if i.kind != "leftover" and i.path.name.partition("+")[0] not in keep)
+    for item in sorted(spare, key=lambda item: (item.kind == "bundle", item.used)):
+        if max_size is None or size <= max_size:
+            break
+        doomed.append(item)
+        size -= item.size
+    return doomed
+
+
+def remove(layer: Path, items: Collection[Item]) -> None:
+    sweep(layer)
+    for item in items:
+        discard(layer, item.path)
+        if item.kind == "bundle":
+            with suppress(OSError):  # only if they are empty
+                item.path.parent.rmdir()
+                item.path.parent.parent.rmdir()
+
+
+def _measure(kind: str, name: str, path: Path) -> Item:
+    """A hit writes nothing, so its only trace is the access time of the files that it verified."""
+    size, used = 0, 0.0
+    for file in _files(path):
+        with suppress(OSError):
+            status = os.lstat(file)
+            size += status.st_size
+            was_loaded = kind != "leftover" and not file.endswith(RECORD_NAME)
+            used = max(used, status.st_mtime, status.st_atime if was_loaded else 0)
+    return Item(kind, name, path, size, used or time.time())
+
+
+def _files(path: Path) -> Iterator[str]:
+    if not path.is_dir():
+        yield str(path)
+    for folder, _, names in os.walk(path):
+        yield from (f"{folder}/{name}" for name in names)

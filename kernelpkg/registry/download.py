@@ -1,0 +1,193 @@
+"""Finding a module in the registries, and bringing it into the cache."""
+
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from kernelpkg.cache import notes
+from kernelpkg.cache.entry import Entry, folder_name
+from kernelpkg.cache.install import damage_of, install
+from kernelpkg.cache.layers import Cache, bundles_folder
+from kernelpkg.cache.locks import exclusive
+from kernelpkg.cache.lookup import object_to, pinned
+from kernelpkg.cache.scratch import scratch
+from kernelpkg.errors import RegistryError
+from kernelpkg.model.bundle import Bundle, Parts
+from kernelpkg.model.host import Host
+from kernelpkg.model.identity import summarise
+from kernelpkg.model.index import Blob, Index, Listing
+from kernelpkg.model.lockfile import Pin
+from kernelpkg.model.resolve import Candidate, Verdict, YankedSources, resolve
+from kernelpkg.registry import blobs, open_registry, trust
+from kernelpkg.registry.reader import Progress, Registry
+from kernelpkg.settings import Settings
+from kernelpkg.sources.find import Wanted
+from kernelpkg.threads import in_parallel
+
+_CONNECTIONS = 4
+
+
+class View(NamedTuple):
+    """What one registry says of one module."""
+
+    index: Index
+    vouched: bool
+    yanks: list[YankedSources]
+
+
+class Offer(NamedTuple):
+    registry: Registry
+    view: View
+    listing: Listing
+    bundle: Bundle
+
+    def size(self, parts: Parts) -> int:
+        return sum(blob.size for blob in self.listing.blobs if blob.arch in parts)
+
+
+class Answer(NamedTuple):
+    """One registry's answer: an offer, a reason for each bundle that it has, or a failure."""
+
+    registry: Registry
+    offer: Offer | None = None
+    trace: tuple[Verdict, ...] = ()
+    error: RegistryError | None = None
+
+    @property
+    def reason(self) -> str:
+        """Why there is no offer."""
+        if self.error:
+            return self.error.message
+        trace = summarise(list(map(str, self.trace)))
+        return f"registry {self.registry.url}: {trace or 'not published there'}"
+
+
+class Downloader:
+    """With `remember` off, nothing is written: for dry runs and explanations."""
+
+    def __init__(
+        self, cache: Cache, settings: Settings, pins: Collection[Pin] | None, remember: bool = True
+    ) -> None:
+        self.registries = [open_registry(url, settings) for url in settings.registry]
+        self._cache = cache
+        self._pins = pins
+        self._remember = remember
+        self._views: dict[tuple[str, str], View | None] = {}
+        self._guards: dict[tuple[str, str], threading.Lock] = {}
+        self._connections = threading.Semaphore(_CONNECTIONS)
+
+    def ask(self, wanted: Wanted, host: Host) -> Iterator[Answer]:
+        """The registries in order. A later one is not asked until its answer is wanted."""
+        for registry in self.registries:
+            try:
+                yield self._ask(registry, wanted, host)
+            except RegistryError as error:
+                yield Answer(registry, error=error)
+
+    def view(self, registry: Registry, name: str) -> View | None:
+        with self._guards.setdefault(key := (registry.url, name), threading.Lock()):
+            if key not in self._views:
+                self._views[key] = self._read_view(registry, name)
+        return self._views[key]
+
+    def yanks(self, name: str) -> list[YankedSources]:
+        """What has just been read, and for other registries, what the cache remembers."""
+        fresh = {url: v for (url, n), v in list(self._views.items()) if v and n == name}
+        remembered = notes.yanks(self._cache, name, except_at=fresh)
+        return [*remembered, *(yanked for view in fresh.values() for yanked in view.yanks)]
+
+    def fetch(self, offer: Offer, parts: Parts, progress: Progress) -> tuple[Entry, bool]:
+        """The offer as an entry of the cache, and whether this call had to download it."""
+        bundle = offer.bundle
+        entry = self._cached(bundle, parts)
+        if entry is None:
+            with exclusive(self._cache, ["download", bundle.digest], f"downloading {bundle.name}"):
+                if (entry := self._cached(bundle, parts)) is None:
+                    return self._download(offer, parts, progress), True
+        return entry, False
+
+    def note_labels(self, offer: Offer) -> None:
+        if offer.view.vouched and self._remember:
+            for version in offer.listing.versions:
+                notes.note_label(self._cache, offer.view.index, version)
+
+    def _read_view(self, registry: Registry, name: str) -> View | None:
+        newest_seen = notes.newest_serial(
+            self._cache, name, registry.url
+        )  # before, to lose no race
+        if (envelope := registry.envelope(name)) is None:
+            return None
+        vouched = registry.is_vouched(envelope, locked=self._pins is not None)
+        if vouched and registry.store.remote:
+            with registry.in_use():
+                trust.check_fresh(envelope.index, newest_seen)
+        view = View(envelope.index, vouched, registry.yanked_sources(envelope.index))
+        if vouched and self._remember:
+            notes.note_index(self._cache, registry.url, view.index, view.yanks)
+        return view
+
+    def _ask(self, registry: Registry, wanted: Wanted, host: Host) -> Answer:
+        if (view := self.view(registry, wanted.name)) is None:
+            return Answer(registry)
+        locked = pinned(wanted, self._pins)
+        listings = {listing.digest: listing for listing in _relevant(view.index, wanted, locked)}
+        yanks = self.yanks(wanted.name)
+
+        def objection(candidate: Candidate) -> str | None:
+            bundle = registry.record(wanted.name, listings[candidate.digest])
+            return object_to(bundle, wanted, host, yanks, locked is not None)
+
+        candidates = (
+            Candidate(item.digest, item.kind, item.target, item.requires, registry.url)
+            for item in listings.values()
+        )
+        chosen, trace = resolve(host, candidates, objection, locked)
+        if chosen is None:
+            return Answer(registry, trace=trace)
+        listing = listings[chosen.digest]
+        offer = Offer(registry, view, listing, registry.record(wanted.name, listing))
+        return Answer(registry, offer, trace)
+
+    def _cached(self, bundle: Bundle, parts: Parts) -> Entry | None:
+        for layer in self._cache.layers:
+            path = (
+                bundles_folder(layer, bundle.name) / bundle.key / folder_name(bundle.digest, parts)
+            )
+            if damage_of(path) is None:
+                return Entry(path, bundle, parts)
+        return None
+
+    def _download(self, offer: Offer, parts: Parts, progress: Progress) -> Entry:
+        registry = offer.registry
+        with scratch(self._cache) as work:
+            (staged := work / "bundle").mkdir()
+
+            def receive(item: tuple[Blob, blobs.Run]) -> None:
+                blob, run = item
+                partial = (
+                    self._cache.folder("downloads") / f"{offer.bundle.digest[:16]}-{blob.sha256}"
+                )
+                try:
+                    with self._connections, registry.download(blob, partial, progress) as archive:
+                        partial.unlink(missing_ok=True)
+                        with registry.in_use():
+                            blobs.unpack(archive, run, staged)
+                except OSError:  # a full disk must not stay full; a network failure can resume
+                    with suppress(OSError):
+                        partial.unlink()
+                    raise
+
+            with registry.in_use():
+                runs = blobs.runs_of(offer.listing, offer.bundle, parts)
+            in_parallel(receive, runs, _CONNECTIONS)
+            return install(self._cache, staged, offer.bundle, parts)
+
+
+def _relevant(index: Index, wanted: Wanted, locked: Collection[str] | None) -> list[Listing]:
+    """The bundles that could be the one wanted, likeliest first; failing that, near misses."""
+    labelled = index.labelled(wanted.version)
+    if wanted.sources is None:
+        return labelled if locked is None else [b for b in index.bundles if b.digest in locked]
+    keyed = [b for b in (*labelled, *reversed(index.bundles)) if b.key == wanted.sources.key]
+    return keyed or labelled or index.labelled(next(reversed(index.versions), ""))

@@ -1,0 +1,114 @@
+"""A registry in a folder, which any static web server can serve."""
+
+import errno
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from kernelpkg.errors import RegistryError
+from kernelpkg.files import make_folder, share, unique_name, writing_to
+from kernelpkg.registry.store import CHUNK, Chunks, NoRegistryError, NotFoundError
+from kernelpkg.sources.hashing import hash_file
+
+
+class FolderStore:
+    remote = False
+
+    def __init__(self, root: Path, patience: float) -> None:
+        self.url = str(root)
+        self._root = root
+        self._patience = patience
+
+    def read(self, path: str, start: int = 0) -> Chunks:
+        try:
+            with (self._root / path).open("rb") as file:
+                file.seek(start)
+                while chunk := file.read(CHUNK):
+                    yield chunk
+        except OSError as error:
+            if not self._root.is_dir():
+                raise NoRegistryError(
+                    "there is no such folder", "check the registry's path"
+                ) from None
+            kind = NotFoundError if isinstance(error, FileNotFoundError) else RegistryError
+            raise kind(f"cannot read {path}: {error.strerror}") from None
+
+    def put(self, files: Mapping[str, Path]) -> None:
+        with writing_to(self._root):
+            for path, source in files.items():
+                target = self._root / path
+                if target.is_file() and hash_file(str(target)) == hash_file(str(source)):
+                    continue
+                draft = make_folder(target.parent) / f".{unique_name()}.tmp"
+                try:
+                    with source.open("rb") as reader, draft.open("wb") as writer:
+                        shutil.copyfileobj(reader, writer)
+                        _persist(writer)
+                    draft.replace(target)
+                finally:
+                    draft.unlink(missing_ok=True)
+
+    def revision(self, path: str) -> str | None:
+        with writing_to(self._root):
+            make_folder(self._root)
+            try:
+                return hashlib.sha256((self._root / path).read_bytes()).hexdigest()
+            except FileNotFoundError:
+                return None
+
+    def swap(self, path: str, data: bytes, revision: str | None) -> bool:
+        """Compare and swap by renames alone, since flock cannot be trusted on shared disks.
+
+        The lock is a folder that holds its owner's draft: renaming onto it fails unless it is
+        empty. Moving the draft out commits and unlocks in one step. Deleting the draft of an owner
+        that has stopped also makes its commit fail, so passing a stale lock loses nothing.
+        """
+        target = self._root / path
+        lock = target.with_name(f".{target.name}.lock")
+        name = unique_name()
+        with writing_to(self._root):
+            private = make_folder(target.parent / f".{name}.tmp")
+            try:
+                with (private / name).open("wb") as draft:
+                    draft.write(data)
+                    _persist(draft)
+                self._take(private, lock)
+                if self.revision(path) != revision:
+                    return False
+                (lock / name).replace(target)
+                return True
+            except FileNotFoundError:
+                return False
+            finally:
+                shutil.rmtree(private, ignore_errors=True)
+                (lock / name).unlink(missing_ok=True)
+                with suppress(OSError):
+                    lock.rmdir()
+
+    def _take(self, private: Path, lock: Path) -> None:
+        first_seen: dict[Path, float] = {}
+        while True:
+            try:
+                private.rename(lock)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+            with suppress(FileNotFoundError):
+                for draft in lock.iterdir():
+                    now = time.monotonic()
+                    if now - first_seen.setdefault(draft, now) > min(self._patience, 5):
+                        draft.unlink()
+            time.sleep(0.01)
+
+
+def _persist(file: BinaryIO) -> None:
+    """Unlike a cache, a registry may hold the only copy."""
+    file.flush()
+    os.fsync(file.fileno())
+    share(file.name)

@@ -1,0 +1,77 @@
+"""A registry's web page: modules against archs and CUDA versions. Every value is escaped."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from kernelpkg.model.host import Target
+from kernelpkg.model.index import Index, Listing, Yank
+from kernelpkg.model.sizes import format_size
+
+_TEMPLATE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>kernelpkg registry</title>
+<style>
+:root { color-scheme: light dark; --line: #8884; --bad: #d33 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
+h2 { font-size: 1.1rem; margin: 2rem 0 .3rem; overflow-wrap: anywhere }
+section { overflow-x: auto }
+table { border-collapse: collapse; width: 100% }
+th, td { border-top: 1px solid var(--line); padding: .35rem 1rem .35rem 0; text-align: left;
+  vertical-align: top; white-space: nowrap }
+td:last-child { white-space: normal; min-width: 20rem; width: 100% }
+small { font-weight: normal; opacity: .7 }
+code { user-select: all; overflow-wrap: anywhere; font-size: .85rem }
+s, .yank { color: var(--bad); margin: 0; overflow-wrap: anywhere }
+</style>
+<h1>kernelpkg registry</h1>
+<p>Sizes are those of the download. Click a command to select it.</p>
+<!-- modules -->
+<script>
+const here = new URL(".", location.href.replace(/^(\\w+:\\/\\/)[^\\/]*@/, "$1"));
+for (const place of document.querySelectorAll("var"))
+  place.replaceWith("'" + here.href.replaceAll("'", "%27") + "'");
+</script>
+</html>
+"""
+
+
+def render_page(indexes: Iterable[Index]) -> str:
+    return _TEMPLATE.replace("<!-- modules -->", "\n".join(map(_module, indexes)))
+
+
+def _module(index: Index) -> str:
+    targets = sorted(
+        {listing.target for listing in index.bundles}, key=lambda t: (t.arch or (), t.cuda or ())
+    )
+    headings = "".join(
+        f"<th>{target.arch or 'any GPU'}<br><small>{(target.cuda and f'CUDA {target.cuda}') or ''}</small>"
+        for target in targets
+    )
+    rows = "\n".join(_row(index, version, targets) for version in reversed(index.versions))
+    return (
+        f"<section><h2>{escape(index.name)}</h2>\n"
+        f"<table><tr><th>version{headings}<th>\n{rows}</table></section>"
+    )
+
+
+def _row(index: Index, version: str, targets: Sequence[Target]) -> str:
+    listings = index.labelled(version)
+    yanks = index.yanks_of(listings)
+    cells = "".join(
+        "<td>" + "<br>".join(_size(item, yanks) for item in listings if item.target == target)
+        for target in targets
+    )
+    notes = "".join(f'<p class="yank">{escape(str(yank))}</p>' for yank in yanks)
+    command = escape(f"kernelpkg download-kernels {shlex.quote(f'{index.name}=={version}')}")
+    return (
+        f"<tr><th>{escape(version)}{cells}"
+        f"<td>{notes}<code>{command} --registry <var>REGISTRY</var></code>"
+    )
+
+
+def _size(listing: Listing, yanks: Sequence[Yank]) -> str:
+    size = format_size(listing.size)
+    return f"<s>{size}</s>" if any(yank.covers(listing.target.arch) for yank in yanks) else size

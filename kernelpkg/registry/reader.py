@@ -1,0 +1,169 @@
+"""Reading a registry. Whatever this returns has been checked against what vouches for it."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from kernelpkg.errors import FormatError, RegistryError
+from kernelpkg.files import share
+from kernelpkg.model import codec, limits, names
+from kernelpkg.model.bundle import Bundle, parse_bundle
+from kernelpkg.model.codec import Json
+from kernelpkg.model.index import Blob, Index, Listing
+from kernelpkg.model.resolve import YankedSources
+from kernelpkg.registry import blobs, retry, store, trust
+from kernelpkg.registry.store import NotFoundError, Store, TransientError
+from kernelpkg.registry.trust import Envelope
+from kernelpkg.settings import Settings
+
+Progress = Callable[[int], None]
+
+_DAMAGED = "the registry or a proxy before it is at fault: publish again, or use another registry"
+
+
+class Registry:
+    def __init__(self, files: Store, settings: Settings) -> None:
+        trust.check_public_keys(settings.trusted_keys)
+        self.store = files
+        self.url = files.url
+        self.settings = settings
+        self._records: dict[str, Bundle] = {}
+        self._outage: TransientError | None = None
+
+    def index(self, name: str) -> Index | None:
+        """None if nothing was published under this name."""
+        envelope = self.envelope(name)
+        if envelope:
+            self.is_vouched(envelope)
+        return envelope.index if envelope else None
+
+    def envelope(self, name: str) -> Envelope | None:
+        """An index that is not yet trusted."""
+        data = self.read(store.index_path(name))
+        with self.in_use():
+            return None if data is None else trust.open_envelope(data, name)
+
+    def is_vouched(self, envelope: Envelope, locked: bool = False) -> bool:
+        with self.in_use():
+            lenient = self.settings.allow_unsigned or not self.store.remote
+            return trust.is_vouched(
+                envelope, self.settings.trusted_keys, unsigned_is_fine=lenient, locked=locked
+            )
+
+    def names(self) -> list[str]:
+        """Every module's name. Resolving never needs this, and nothing signs it."""
+
+        def read(document: Json) -> list[str]:
+            return list(map(names.check_name, codec.expect_list(document["modules"], str)))
+
+        data = self.read(store.CATALOG)
+        with self.in_use():
+            return [] if data is None else codec.decode(data, store.CATALOG, read)
+
+    def record(self, name: str, listing: Listing) -> Bundle:
+        if listing.digest not in self._records:
+            with self.in_use():
+                if max(listing.record.size, listing.record.unpacked) > limits.RECORD_BYTES:
+                    raise FormatError("a record is larger than the limit")
+                self._receive(listing.record, archive := io.BytesIO(), lambda _size: None)
+                record = blobs.unpack_record(archive, listing.record)
+                self._records[listing.digest] = parse_bundle(record, listing.digest)
+        bundle = self._records[listing.digest]
+        claimed = name, listing.key, listing.kind, listing.target, listing.requires
+        if claimed != (bundle.name, bundle.key, bundle.kind, bundle.target, bundle.requires):
+            with self.in_use():
+                raise FormatError(f"the index of {name} misdescribes {listing.digest[:12]}")
+        return bundle
+
+    def yanked_sources(self, index: Index) -> list[YankedSources]:
+        return [
+            YankedSources(yank, listing.key, self.record(index.name, listing).inputs.files)
+            for yank in index.yanks
+            for listing in {item.sources_id: item for item in index.labelled(yank.version)}.values()
+        ]
+
+    @contextmanager
+    def download(self, blob: Blob, path: Path, progress: Progress) -> Iterator[BinaryIO]:
+        """A verified blob, in the file at `path`. What that file holds already is not fetched.
+
+        Two processes may share the file: they write the same bytes at the same offsets.
+        """
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+            share(file.fileno())
+            with self.in_use():
+                resumed = os.fstat(file.fileno()).st_size > 0
+                try:
+                    self._receive(blob, file, progress)
+                except FormatError:
+                    if not resumed:
+                        raise
+                    self._receive(blob, file, progress)  # the old part may have been the bad one
+            yield file
+
+    def read(self, path: str) -> bytes | None:
+        """A small file that may change, so a retry starts it again."""
+
+        def attempt() -> bytes:
+            data = bytearray()
+            for chunk in retry.steadily(self.store, path, 0, self.settings.timeout):
+                data += chunk
+                if len(data) > limits.INDEX_BYTES:
+                    break
+            return bytes(data)
+
+        with self.in_use():
+            try:
+                data = retry.retrying(attempt, self.settings.timeout)
+            except NotFoundError:
+                return None
+            if path != store.PAGE and data[:200].lstrip().startswith(b"<"):
+                raise FormatError(
+                    f"{path} is an HTML page", "a login page may be in the way: check credentials"
+                )
+            return data
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Name this registry in errors. One that has exhausted its retries is not asked again."""
+        try:
+            if self.store.remote and self.settings.offline:
+                raise RegistryError(
+                    "KERNELPKG_OFFLINE is set", "unset it, or use a folder registry"
+                )
+            if self._outage:
+                raise RegistryError(self._outage.message, self._outage.hint)
+            yield
+        except (RegistryError, FormatError) as error:
+            if error.message.startswith(prefix := f"registry {self.url}: "):
+                raise
+            if isinstance(error, TransientError):
+                self._outage = error
+            kind = type(error) if isinstance(error, RegistryError) else RegistryError
+            raise kind(prefix + error.message, error.hint or _DAMAGED) from None
+
+    def _receive(self, blob: Blob, file: BinaryIO, progress: Progress) -> None:
+        """Complete `file`, and leave it at its start. If it is wrong, it is left empty."""
+        path = store.blob_path(blob)
+        file.seek(0)
+        digest, size = hashlib.sha256(), 0
+        while chunk := file.read(store.CHUNK):
+            digest.update(chunk)
+            size += len(chunk)
+        progress(size)
+        if size < blob.size:
+            with closing(retry.resuming(self.store, path, size, self.settings.timeout)) as chunks:
+                for chunk in chunks:
+                    if (size := size + len(chunk)) > blob.size:
+                        break
+                    digest.update(chunk)
+                    file.write(chunk)
+                    file.flush()
+                    progress(len(chunk))
+        file.seek(0)
+        if (size, digest.hexdigest()) != (blob.size, blob.sha256):
+            file.truncate()
+            raise FormatError(f"{path} does not have its recorded hash and size")

@@ -1,0 +1,78 @@
+"""Bounded patience with a registry: retries, resumption, and a floor on speed."""
+
+import random
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import TypeVar
+
+from kernelpkg.registry.store import Chunks, Store, TransientError
+
+T = TypeVar("T")
+
+_TRIES = 4  # in a row, without gaining a byte
+_RESUMES = 100
+_SLOWEST = 1024  # bytes a second, over a span of the time-out
+
+
+class Backoff:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self.reset()
+
+    def reset(self) -> None:
+        self._failures = 0
+        self._deadline = time.monotonic() + 2 * self._patience
+
+    def pause(self, error: TransientError) -> None:
+        """Sleep before the next try, or raise `error` if there is to be none."""
+        self._failures += 1
+        delay = max(error.retry_after, 0.1 * 2**self._failures * random.uniform(0.75, 1.25))
+        if self._failures == _TRIES or time.monotonic() + delay > self._deadline:
+            raise error
+        time.sleep(delay)
+
+
+def retrying(call: Callable[[], T], patience: float) -> T:
+    backoff = Backoff(patience)
+    while True:
+        try:
+            return call()
+        except TransientError as error:
+            backoff.pause(error)
+
+
+def resuming(store: Store, path: str, start: int, patience: float) -> Chunks:
+    """The bytes of a file that never changes. A broken connection goes on from its last byte."""
+    backoff = Backoff(patience)
+    resumes = 0
+    while True:
+        began = start
+        try:
+            for chunk in steadily(store, path, start, patience):
+                start += len(chunk)
+                yield chunk
+            return
+        except TransientError as error:
+            if start > began and resumes < _RESUMES and not isinstance(error, _DripError):
+                resumes += 1
+                backoff.reset()
+            else:
+                backoff.pause(error)
+
+
+def steadily(store: Store, path: str, start: int, patience: float) -> Chunks:
+    """One try at a file. A drip never trips a socket's time-out, so it is caught here."""
+    since, received = time.monotonic(), 0
+    with closing(store.read(path, start)) as chunks:
+        for chunk in chunks:
+            yield chunk
+            received += len(chunk)
+            if (elapsed := time.monotonic() - since) > patience:
+                if received < _SLOWEST * elapsed and store.remote:
+                    raise _DripError(f"{path} arrives too slowly", "check the network")
+                since, received = time.monotonic(), 0
+
+
+class _DripError(TransientError):
+    pass

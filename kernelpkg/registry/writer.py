@@ -1,0 +1,157 @@
+"""Changing a registry. Blobs go first and the index last, so a reader never sees half a release."""
+
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from kernelpkg.errors import RegistryError
+from kernelpkg.model import codec, limits
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.identity import summarise
+from kernelpkg.model.index import Blob, Index, rebinding
+from kernelpkg.registry import retry, store, trust
+from kernelpkg.registry.keys import load_key
+from kernelpkg.registry.page import render_page
+from kernelpkg.registry.reader import Registry
+from kernelpkg.registry.trust import Envelope
+from kernelpkg.threads import in_parallel
+
+_ROUNDS = 60
+
+
+class Writer:
+    def __init__(self, registry: Registry, key_files: Sequence[str] = ()) -> None:
+        self.registry = registry
+        self.changed = False
+        self._keys = [load_key(Path(file)) for file in key_files]
+        self._catalogued: set[str] = set()
+
+    def prepare(self, create: bool = True) -> bool:
+        """Whether the registry is there. One that cannot be written fails now, before any work."""
+        try:
+            if create:
+                self._swap(store.CATALOG, lambda: None)
+            else:
+                self.registry.names()
+        except store.NoRegistryError:
+            if create:
+                raise
+            return False
+        return True
+
+    def current(self, name: str) -> Envelope | None:
+        """A module's index, which must be trusted: signing it anew would vouch for all of it."""
+        if (envelope := self.registry.envelope(name)) is None:
+            return None
+        settings = self.registry.settings
+        trusted = [*settings.trusted_keys, *map(trust.public_key, self._keys)]
+        if not self.registry.store.remote:
+            trusted += envelope.signatures  # who can write the folder is trusted already
+        lenient = settings.allow_unsigned or not (self._keys and self.registry.store.remote)
+        with self.registry.in_use():
+            trust.is_vouched(envelope, trusted, unsigned_is_fine=lenient)
+        return envelope
+
+    def check_can_sign(self, envelope: Envelope | None) -> None:
+        if envelope and envelope.signatures and not self._keys:
+            raise RegistryError(
+                f"the index of {envelope.index.name} at {self.registry.url} is signed",
+                "pass --key, or its clients would refuse it",
+            )
+
+    def check_label(self, index: Index, version: str, bundle: Bundle) -> None:
+        """A label is never rebound to other sources."""
+        others = {listing.sources_id: listing for listing in index.labelled(version)}
+        others.pop(bundle.sources_id, None)
+        for listing in others.values():
+            if differences := rebinding(self.registry.record(index.name, listing), bundle):
+                raise used_label(index.name, version, differences)
+
+    def upload(self, blobs: Mapping[Blob, Path]) -> None:
+        files = {store.blob_path(blob): path for blob, path in blobs.items()}
+        with self.registry.in_use():
+            retry.retrying(lambda: self.registry.store.put(files), self.registry.settings.timeout)
+
+    def update(
+        self, name: str, change: Callable[[Index], Index], offer: Envelope | None = None
+    ) -> None:
+        """Apply `change` to a module's index, again if another writer got in between.
+
+        If the result is the index that `offer` holds, it is copied with its signatures.
+        """
+
+        def compose() -> bytes | None:
+            envelope = self.current(name)
+            old = envelope.index if envelope else Index(name)
+            new = change(old)
+            signers = set(envelope.signatures if envelope else ())
+            signed = not self._keys or signers == set(map(trust.public_key, self._keys))
+            if new == old and (signed or envelope is None):
+                return None
+            self._catalogue(name)
+            if (
+                offer
+                and not self._keys
+                and offer.index.serial > old.serial
+                and _alike(offer.index, new)
+            ):
+                if not offer.signatures:
+                    self.check_can_sign(envelope)
+                return offer.data
+            self.check_can_sign(envelope)
+            return trust.sign(new._replace(serial=old.serial + 1), self._keys)
+
+        self.changed |= self._swap(store.index_path(name), compose)
+
+    def finish(self) -> None:
+        """Bring the registry's web page up to date, if anything has changed."""
+
+        def compose() -> bytes:
+            envelopes = in_parallel(self.registry.envelope, self.registry.names(), 8)
+            return render_page([envelope.index for envelope in envelopes if envelope]).encode()
+
+        if self.changed:
+            self._swap(store.PAGE, compose)
+
+    def _catalogue(self, name: str) -> None:
+        def compose() -> bytes | None:
+            self._catalogued = set(self.registry.names())
+            if name in self._catalogued:
+                return None
+            return codec.encode({"modules": sorted({*self._catalogued, name})})
+
+        if name not in self._catalogued:
+            self._swap(store.CATALOG, compose)
+            self._catalogued.add(name)
+
+    def _swap(self, path: str, compose: Callable[[], bytes | None]) -> bool:
+        """Write what `compose` makes of the present state. It returns None to write nothing."""
+        files, patience = self.registry.store, self.registry.settings.timeout
+        for round_ in range(_ROUNDS):
+            with self.registry.in_use():
+                revision = retry.retrying(partial(files.revision, path), patience)
+            if (data := compose()) is None:
+                return False
+            with self.registry.in_use():
+                if len(data) > limits.INDEX_BYTES and path != store.PAGE:
+                    raise RegistryError(f"{path} would pass its size limit", "start a new registry")
+                if retry.retrying(partial(files.swap, path, data, revision), patience):
+                    return True
+            time.sleep(random.uniform(0, min(2.0, 0.02 * 2**round_)))
+        raise RegistryError(f"{path} at {self.registry.url} keeps changing", "try again")
+
+
+def used_label(name: str, version: str, differences: list[str]) -> RegistryError:
+    return RegistryError(
+        f"{name}=={version} is already published from other sources: {summarise(differences)}",
+        f'give these sources a label of their own, as in version = "{version.split("+")[0]}+patched"',
+    )
+
+
+def _alike(one: Index, other: Index) -> bool:
+    def content(index: Index) -> object:
+        return {listing.digest: listing for listing in index.bundles}, set(index.yanks)
+
+    return content(one) == content(other)

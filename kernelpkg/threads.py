@@ -1,0 +1,50 @@
+"""Running blocking calls on daemon threads, so that neither a deadline nor Ctrl-C waits for them."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def within(seconds: float, call: Callable[[], R]) -> R:
+    """Raises TimeoutError, and abandons the call, if it takes longer."""
+    return _start(lambda _: call(), [None], 1)[0].result(seconds)
+
+
+def in_parallel(call: Callable[[T], R], items: Iterable[T], workers: int) -> list[R]:
+    """Results in the order of `items`. After a failure, running calls end and no more begin."""
+    futures = _start(call, items, workers)
+    try:
+        return [future.result() for future in futures]
+    except Exception:
+        for running in [future for future in futures if not future.cancel()]:
+            running.exception()
+        raise
+
+
+def _start(call: Callable[[T], R], items: Iterable[T], workers: int) -> list[Future[R]]:
+    queue: SimpleQueue[tuple[T, Future[R]]] = SimpleQueue()
+    futures: list[Future[R]] = []
+    for item in items:
+        futures.append(Future())
+        queue.put((item, futures[-1]))
+
+    def work() -> None:
+        while True:
+            try:
+                item, future = queue.get_nowait()
+            except Empty:
+                return
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call(item))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    for _ in range(min(workers, len(futures))):
+        threading.Thread(target=work, daemon=True).start()
+    return futures
