@@ -1,6 +1,11 @@
 """Options that several commands share. Those named after a setting go to `load_settings`."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import click
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _note_json(ctx: click.Context, _param: click.Parameter, value: bool) -> bool:
@@ -33,6 +38,15 @@ cuda = click.option(
 lock = click.option(
     "--lock", metavar="FILE", type=click.Path(), help="Use only the bundles in this lock file."
 )
+
+
+def host_and_sources(command: F) -> F:
+    """The options that say which host modules are for, and where they may come from."""
+    for option in (lock, cuda, arch, registry):
+        command = option(command)
+    return command
+
+
 key = click.option(
     "--key",
     "keys",

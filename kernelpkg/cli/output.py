@@ -51,11 +51,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 def plain(text: str) -> str:
     """Others' text, such as a yank's reason, must not steer the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
-
-
-def format_size(size: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if size < 1000:
-            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
-        size /= 1000
-    return f"{size:.1f} GB"

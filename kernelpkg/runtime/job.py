@@ -4,8 +4,8 @@ A job's folder is named by its request. Each attempt is claimed by creating the 
 which only one process can do, and that file is the attempt's heartbeat:
 
     jobs/ID/request.json    the module, its roots and the host
-    jobs/ID/generated/      a copy of generated sources, which their generator may rewrite
     jobs/ID/N.claim         who runs attempt N
+    jobs/ID/N.generated/    a copy of generated sources, which their generator may rewrite
     jobs/ID/N.log           what it printed
     jobs/ID/N.failed        why it failed; on success, the whole folder is removed
 """
@@ -20,7 +20,6 @@ from typing import NamedTuple
 
 from kernelpkg.cache import heartbeat
 from kernelpkg.cache.layers import Cache
-from kernelpkg.cache.scratch import scratch
 from kernelpkg.errors import FormatError, KernelpkgError, MissError
 from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
 from kernelpkg.model import codec, limits, refs
@@ -31,7 +30,7 @@ from kernelpkg.model.manifest import parse_manifest
 from kernelpkg.probe import host_of
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Wanted
-from kernelpkg.sources.local import bind
+from kernelpkg.sources.local import Sources, bind
 
 _ATTEMPTS = 20
 # The job sees the packages that its caller sees, even those added to `sys.path` at run time.
@@ -70,7 +69,7 @@ class Job(NamedTuple):
         with suppress(OSError):  # on a full disk, the caller sees a job that ended with no result
             write_atomically(self.claim.with_suffix(".failed"), codec.encode(document))
 
-    def read_request(self, settings: Settings) -> tuple[Wanted, Host]:
+    def read_request(self) -> tuple[Wanted, Host]:
         def read(document: Json) -> tuple[Wanted, Host]:
             host = host_of(
                 parse_arch(document["arch"]),
@@ -83,7 +82,7 @@ class Job(NamedTuple):
             if document["manifest"] is None:
                 return Wanted(document["name"], document["version"]), host
             roots = document["roots"]
-            if (copy := self.claim.with_name("generated")).is_dir():
+            if (copy := self.claim.with_suffix(".generated")).is_dir():
                 roots[refs.OWN] = str(copy)
             return Wanted.of(bind(parse_manifest(document["manifest"]), roots)), host
 
@@ -101,8 +100,8 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
         for _ in range(_ATTEMPTS):
             folder = cache.folder("jobs") / identity[:32]
             try:
-                if not folder.is_dir():
-                    _write_request(cache, folder, request, wanted)
+                if not (folder / "request.json").exists():
+                    write_atomically(folder / "request.json", request)
                 latest = max(
                     (int(c[:-6]) for c in list_folder(folder) if c.endswith(".claim")), default=0
                 )
@@ -110,6 +109,7 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
                     return job
                 job = Job(folder / f"{latest + 1}.claim")
                 job.claim.touch(exist_ok=False)
+                _copy_generated(job, wanted.sources)
                 _spawn(job, variables)
                 return job
             except (FileExistsError, FileNotFoundError):
@@ -136,16 +136,10 @@ def _request(wanted: Wanted, host: Host) -> Json:
     }
 
 
-def _write_request(cache: Cache, folder: Path, request: bytes, wanted: Wanted) -> None:
-    with scratch(cache) as work:
-        (staged := work / "request").mkdir()
-        (staged / "request.json").write_bytes(request)
-        sources = wanted.sources
-        if sources and sources.manifest.generated and sources.manifest.kind != "files":
-            with suppress(KeyError, FileNotFoundError):
-                shutil.copytree(sources.roots[refs.OWN], staged / "generated")
-        with suppress(OSError):  # another caller wrote the same request
-            staged.rename(folder)
+def _copy_generated(job: Job, sources: Sources | None) -> None:
+    if sources and sources.manifest.generated and sources.manifest.kind != "files":
+        with suppress(KeyError, FileNotFoundError):  # it has no files of its own
+            shutil.copytree(sources.roots[refs.OWN], job.claim.with_suffix(".generated"))
 
 
 def _spawn(job: Job, variables: dict[str, str]) -> None:

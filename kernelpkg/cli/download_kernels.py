@@ -1,0 +1,27 @@
+from typing import Any
+
+import click
+
+from kernelpkg.cli import options
+from kernelpkg.cli.outcome import report, wants_of
+from kernelpkg.cli.supply import Supply
+from kernelpkg.settings import load_settings
+
+
+@click.command("download-kernels")
+@options.modules
+@options.host_and_sources
+@options.dry_run
+@options.as_json
+def command(modules: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) -> None:
+    """Download the bundles that this host can run. Never compiles.
+
+    With no MODULE: those of the lock file, or else the built-in ones.
+
+    \b
+    Example:
+      kernelpkg download-kernels topk --registry https://kernels.example.com
+      kernelpkg download-kernels --lock kernelpkg.lock --arch 9.0 --cuda 13.0
+    """
+    settings = load_settings(**flags)
+    report(Supply(settings, dry_run).download(wants_of(modules, settings)), as_json)

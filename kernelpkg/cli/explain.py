@@ -1,0 +1,79 @@
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.lookup import look_up
+from kernelpkg.cli import options
+from kernelpkg.cli.outcome import Outcome, wants_of
+from kernelpkg.cli.output import finish, plain
+from kernelpkg.errors import MissError
+from kernelpkg.model.codec import Json
+from kernelpkg.model.resolve import Verdict
+from kernelpkg.registry.download import Downloader
+from kernelpkg.settings import Settings, load_settings
+from kernelpkg.sources.find import read_pins
+
+
+@click.command("explain")
+@click.argument("module")
+@options.host_and_sources
+@options.as_json
+def command(module: str, as_json: bool, **flags: Any) -> None:
+    """Show why each bundle is taken or rejected. Changes nothing.
+
+    \b
+    Example:
+      kernelpkg explain flashinfer/topk --arch 10.3
+    """
+    settings = load_settings(**flags)
+    explanations = [_explain(outcome, settings) for outcome in wants_of([module], settings)]
+    if not as_json:
+        click.echo(plain("\n\n".join("\n".join(_lines(item)) for item in explanations)))
+    finish({"modules": explanations}, as_json)
+
+
+def _explain(outcome: Outcome, settings: Settings) -> Json:
+    wanted, host = outcome.wanted, outcome.host
+    cache, pins = Cache(settings), read_pins(settings.lock)
+    try:
+        places = [_place("cache", look_up(cache, wanted, host, pins).trace)]
+        for answer in Downloader(cache, settings, pins, remember=False).ask(wanted, host):
+            places.append(_place(answer.registry.url, answer.trace, answer.error))
+    except MissError as error:
+        places = [_place(str(settings.lock), (), error)]
+    return {
+        "name": wanted.name,
+        "version": wanted.version,
+        "key": wanted.sources and wanted.sources.key,
+        "host": str(host),
+        "places": places,
+    }
+
+
+def _place(name: str, trace: Iterable[Verdict], error: Exception | None = None) -> Json:
+    candidates = [
+        {
+            "digest": candidate.digest,
+            "target": str(candidate.target),
+            "where": candidate.where,
+            "taken": reason is None,
+            "reason": reason,
+        }
+        for candidate, reason in trace
+    ]
+    return {"place": name, "error": error and str(error), "candidates": candidates}
+
+
+def _lines(item: Json) -> Iterable[str]:
+    yield f"{item['name']}=={item['version']} on {item['host']}"
+    if item["key"]:
+        yield f"recipe key {item['key']}"
+    for place in item["places"]:
+        yield f"{place['place']}:"
+        for candidate in place["candidates"]:
+            verdict = "taken" if candidate["taken"] else f"rejected: {candidate['reason']}"
+            yield f"  {candidate['target']:<15} {candidate['digest'][:12]}  {verdict}"
+        if not place["candidates"]:
+            yield f"  {place['error'] or 'no bundle of this module'}".replace("\n", "\n  ")

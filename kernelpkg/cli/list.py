@@ -1,0 +1,91 @@
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import click
+
+from kernelpkg.cache import notes
+from kernelpkg.cache.entry import open_entry
+from kernelpkg.cache.layers import Cache, walk_entries
+from kernelpkg.cli import options
+from kernelpkg.cli.output import finish, print_table
+from kernelpkg.errors import FormatError
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.codec import Json
+from kernelpkg.model.index import Listing, Yank
+from kernelpkg.model.sizes import format_size
+from kernelpkg.registry import open_registry
+from kernelpkg.settings import Settings, load_settings
+from kernelpkg.threads import in_parallel
+
+
+@click.command("list")
+@options.registry
+@options.as_json
+def command(registry: tuple[str, ...], as_json: bool) -> None:
+    """Show what the cache holds or, with --registry, a registry.
+
+    \b
+    Example:
+      kernelpkg list
+      kernelpkg list --registry s3://kernels/release
+    """
+    settings = load_settings(registry=registry)
+    rows = [*_published(settings)] if registry else [*_cached(Cache(settings))]
+    if not as_json:
+        print_table(
+            ("module", "version", "target", "kind", "size", "bundle", "note"),
+            (
+                (
+                    row["name"],
+                    ", ".join(row["versions"]) or "(built here)",
+                    row["target"],
+                    row["kind"],
+                    format_size(row["bytes"]),
+                    row["digest"][:12],
+                    "; ".join(row["yanks"]),
+                )
+                for row in rows
+            ),
+        )
+    finish({"bundles": rows}, as_json)
+
+
+def _published(settings: Settings) -> Iterator[Json]:
+    for url in settings.registry:
+        registry = open_registry(url, settings)
+        for index in filter(None, in_parallel(registry.index, registry.names(), 8)):
+            for listing in index.bundles:
+                yanks = index.yanks_of([listing])
+                yield _row(index.name, listing, listing.versions, listing.size, registry.url, yanks)
+
+
+def _cached(cache: Cache) -> Iterator[Json]:
+    for layer in cache.layers:
+        for name, path in walk_entries(layer):
+            with suppress(FormatError):  # `verify` reports these
+                _, bundle, parts = open_entry(path)
+                versions = notes.versions_by_digest(cache, name).get(bundle.digest, [])
+                size = sum(file.size for file in bundle.files_in(parts).values())
+                yanks = [y.yank for y in notes.yanks(cache, name) if y.names(bundle)]
+                yield _row(name, bundle, versions, size, str(path), yanks)
+
+
+def _row(
+    name: str,
+    bundle: Bundle | Listing,
+    versions: Sequence[str],
+    size: int,
+    where: str,
+    yanks: Sequence[Yank],
+) -> Json:
+    covering = (yank for yank in yanks if yank.covers(bundle.target.arch))
+    return {
+        "name": name,
+        "versions": versions,
+        "target": str(bundle.target),
+        "kind": bundle.kind,
+        "bytes": size,
+        "digest": bundle.digest,
+        "where": where,
+        "yanks": [*dict.fromkeys(map(str, covering))],
+    }

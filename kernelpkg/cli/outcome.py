@@ -1,0 +1,67 @@
+"""What became of each module on each host, and how commands report it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelpkg.cache.entry import Entry
+from kernelpkg.cli.output import finish, print_table
+from kernelpkg.errors import KernelpkgError
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.codec import Json
+from kernelpkg.model.host import Host
+from kernelpkg.probe import find_hosts
+from kernelpkg.settings import Settings
+from kernelpkg.sources.find import Wanted, find_all, read_pins
+
+
+class Outcome(NamedTuple):
+    """`origin` is "cache", "registry" or "build". In a dry run, a download has no entry."""
+
+    wanted: Wanted
+    host: Host
+    origin: str | None = None
+    bundle: Bundle | None = None
+    entry: Entry | None = None
+    downloaded: int = 0
+    error: KernelpkgError | None = None
+
+    @property
+    def state(self) -> str:
+        return "ready" if self.entry else "available" if self.bundle else "missing"
+
+    def having(self, entry: Entry, origin: str) -> "Outcome":
+        return self._replace(origin=origin, bundle=entry.bundle, entry=entry)
+
+    def to_json(self) -> Json:
+        return {
+            "name": self.wanted.name,
+            "version": self.wanted.version,
+            "host": str(self.host.arch),
+            "state": self.state,
+            "origin": self.origin,
+            "target": self.bundle and str(self.bundle.target),
+            "digest": self.bundle and self.bundle.digest,
+            "path": self.entry and str(self.entry.path),
+            "download_bytes": self.downloaded,
+            "reason": self.error and self.error.message,
+        }
+
+
+def wants_of(modules: Sequence[str], settings: Settings) -> list[Outcome]:
+    """Each module on each of this machine's hosts, with nothing known of it yet."""
+    specs = find_all(modules, read_pins(settings.lock))
+    hosts = find_hosts(settings)
+    return [Outcome(spec.on(host), host) for spec in specs for host in hosts]
+
+
+def report(outcomes: Sequence[Outcome], as_json: bool) -> None:
+    rows = [outcome.to_json() for outcome in outcomes]
+    if not as_json:
+        columns = ("name", "version", "host", "state", "origin", "target")
+        print_table(("module", *columns[1:]), ([row[c] for c in columns] for row in rows))
+    errors = [
+        KernelpkgError(f"{o.wanted.name} for {o.host.arch}: {o.error.message}", o.error.hint)
+        for o in outcomes
+        if o.error
+    ]
+    finish({"modules": rows}, as_json, errors)

@@ -1,0 +1,53 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kernelpkg.cache import heartbeat
+from kernelpkg.cache.scratch import discard
+from kernelpkg.cli import options
+from kernelpkg.cli.outcome import Outcome, report, wants_of
+from kernelpkg.cli.supply import Supply
+from kernelpkg.errors import KernelpkgError
+from kernelpkg.runtime.job import Job
+from kernelpkg.settings import Settings, load_settings
+
+
+@click.command("prewarm")
+@options.modules
+@options.host_and_sources
+@options.dry_run
+@options.as_json
+@click.option("--job", hidden=True, type=click.Path(path_type=Path))
+def command(
+    modules: tuple[str, ...], dry_run: bool, as_json: bool, job: Path | None, **flags: Any
+) -> None:
+    """Download, build what is missing, and verify.
+
+    Exits 0 only if every module is then ready. Under a lock file it never builds.
+
+    \b
+    Example:
+      kernelpkg prewarm topk ./my_kernels --arch 9.0
+    """
+    settings = load_settings(**flags)
+    if job:
+        _run_job(Job(job), settings)
+        return
+    supply = Supply(settings, dry_run)
+    report(supply.build(supply.download(wants_of(modules, settings))), as_json)
+
+
+def _run_job(job: Job, settings: Settings) -> None:
+    """The background half of `kernelpkg.get()`."""
+    with heartbeat.beating(job.claim, settings.timeout):
+        try:
+            supply = Supply(settings)
+            wants = [Outcome(*job.read_request())]
+            (outcome,) = supply.build(supply.download(wants), retry_failed=False)
+            if outcome.entry is None and outcome.error:
+                raise outcome.error
+        except KernelpkgError as error:
+            job.record_failure(error)
+            raise
+    discard(job.claim.parents[2], job.claim.parent)

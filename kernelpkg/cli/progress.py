@@ -1,0 +1,54 @@
+"""Download progress: bars on a terminal, and one plain line for each download elsewhere."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from kernelpkg import log
+from kernelpkg.model.sizes import format_size
+
+Advance = Callable[[int], None]
+Track = Callable[[str, int], Advance]
+
+
+@contextmanager
+def transfers(verb: str = "downloading") -> Iterator[Track]:
+    """Gives `track(label, total_bytes)`. A transfer shows once it first advances."""
+    if not sys.stderr.isatty():
+        yield lambda label, total: _lazily(lambda: _announce(verb, label, total))
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bars:
+
+        def add_bar(label: str, total: int) -> Advance:
+            task = bars.add_task(label, total=total)
+            return lambda size: bars.advance(task, size)
+
+        yield lambda label, total: _lazily(lambda: add_bar(label, total))
+
+
+def _announce(verb: str, label: str, total: int) -> Advance:
+    log.info(f"{verb} {label} ({format_size(total)})")
+    return lambda _size: None
+
+
+def _lazily(begin: Callable[[], Advance]) -> Advance:
+    guard = threading.Lock()
+    begun = functools.cache(begin)
+
+    def advance(size: int) -> None:
+        with guard:
+            begun()(size)
+
+    return advance

@@ -1,0 +1,41 @@
+from typing import Any
+
+import click
+
+from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.lookup import look_up
+from kernelpkg.cli import options
+from kernelpkg.cli.outcome import Outcome, report, wants_of
+from kernelpkg.errors import MissError
+from kernelpkg.settings import load_settings
+from kernelpkg.sources.find import read_pins
+
+
+@click.command("status")
+@options.modules
+@options.arch
+@options.cuda
+@options.lock
+@options.as_json
+def command(modules: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Say whether modules are ready. Reads local state alone.
+
+    Exits 0 only if all are, so it can serve as a readiness probe.
+
+    \b
+    Example:
+      kernelpkg status topk ./my_kernels
+    """
+    settings = load_settings(**flags)
+    cache, pins = Cache(settings), read_pins(settings.lock)
+
+    def check(outcome: Outcome) -> Outcome:
+        try:
+            found = look_up(cache, outcome.wanted, outcome.host, pins)
+        except MissError as error:
+            return outcome._replace(error=error)
+        if found.entry:
+            return outcome.having(found.entry, "cache")
+        return outcome._replace(error=MissError(found.reason, "`kernelpkg prewarm` gets it"))
+
+    report([check(outcome) for outcome in wants_of(modules, settings)], as_json)

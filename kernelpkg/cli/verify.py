@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+import click
+
+from kernelpkg.cache.entry import open_entry
+from kernelpkg.cache.layers import Cache, walk_entries
+from kernelpkg.cache.scratch import discard
+from kernelpkg.cli import options
+from kernelpkg.cli.output import finish, print_table
+from kernelpkg.errors import FormatError
+from kernelpkg.model.codec import Json, UnknownFormatError
+from kernelpkg.settings import load_settings
+from kernelpkg.threads import in_parallel
+
+_HINT = (
+    "it will never be loaded: `kernelpkg prewarm` replaces it, "
+    "and `kernelpkg verify --remove` deletes it"
+)
+
+
+@click.command("verify")
+@click.option("--remove", is_flag=True, help="Delete damaged bundles from the writable layer.")
+@options.as_json
+def command(remove: bool, as_json: bool) -> None:
+    """Check every cached file against its recorded hash.
+
+    \b
+    Example:
+      kernelpkg verify
+    """
+    cache = Cache(load_settings())
+
+    def check(item: tuple[Path, str, Path]) -> Json:
+        layer, name, path = item
+        state, reason = _state(path)
+        if state == "damaged" and remove and layer in cache.own_layers:
+            discard(layer, path)
+            state = "removed"
+        return {"name": name, "path": str(path), "state": state, "reason": reason}
+
+    entries = [(layer, *entry) for layer in cache.layers for entry in walk_entries(layer)]
+    rows = in_parallel(check, entries, len(os.sched_getaffinity(0)))
+    if not as_json:
+        print_table(
+            ("module", "bundle", "state", "reason"),
+            ((r["name"], Path(r["path"]).name[:12], r["state"], r["reason"]) for r in rows),
+        )
+    damaged = [row for row in rows if row["state"] == "damaged"]
+    errors = [FormatError(f"{row['path']}: {row['reason']}", _HINT) for row in damaged]
+    finish({"bundles": rows}, as_json, errors)
+
+
+def _state(path: Path) -> tuple[str, str | None]:
+    try:
+        reason = open_entry(path).damage()
+    except UnknownFormatError as error:
+        return "skipped", error.message
+    except FormatError as error:
+        reason = error.message
+    if reason and not os.path.lexists(path):
+        return "skipped", "it was removed meanwhile"
+    return "damaged" if reason else "whole", reason

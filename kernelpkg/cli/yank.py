@@ -1,0 +1,57 @@
+import click
+
+from kernelpkg import log
+from kernelpkg.cli import options
+from kernelpkg.cli.output import finish
+from kernelpkg.errors import InputError
+from kernelpkg.model.arch import parse_archs
+from kernelpkg.model.index import Index, Yank
+from kernelpkg.model.names import split_pin
+from kernelpkg.registry import open_registry
+from kernelpkg.registry.writer import Writer
+from kernelpkg.settings import load_settings
+
+
+@click.command("yank")
+@click.argument("release", metavar="NAME==VERSION")
+@click.option("--registry", required=True, metavar="REGISTRY", help="The registry to change.")
+@click.option("--arch", "--sm", "archs", multiple=True, metavar="ARCH", help="Only for these.")
+@click.option("--reason", metavar="TEXT", help="What clients are told.")
+@click.option("--undo", is_flag=True, help="Take a yank back.")
+@options.key
+@options.as_json
+def command(
+    release: str,
+    registry: str,
+    archs: tuple[str, ...],
+    reason: str | None,
+    undo: bool,
+    keys: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Withdraw a release, for all archs or some. Nothing is deleted.
+
+    \b
+    Example:
+      kernelpkg yank topk==1.0.0 --registry ./registry --arch 9.0 --reason "hangs on H100"
+      kernelpkg yank topk==1.0.0 --registry ./registry --undo
+    """
+    if not (undo or (reason and reason.strip())):
+        raise click.UsageError("Missing option '--reason'.")
+    if "==" not in release:
+        raise InputError(f"{release!r} names no version", "write NAME==VERSION")
+    name, version = split_pin(release)
+    yank = Yank(version, parse_archs(archs), reason or "")
+    writer = Writer(open_registry(registry, load_settings()), keys)
+
+    def change(index: Index) -> Index:
+        if version not in index.versions:
+            known = ", ".join(index.versions) or "none"
+            raise InputError(f"{release} is not published there", f"published versions: {known}")
+        return index.without_yank(yank) if undo else index.with_yank(yank)
+
+    writer.registry.names()  # a mistyped registry must not be created
+    writer.update(name, change)
+    writer.finish()
+    log.info(f"{name}: " + (f"version {version} is restored" if undo else str(yank)))
+    finish({"name": name, "undone": undo, **yank.to_json()}, as_json)
