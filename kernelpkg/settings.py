@@ -15,6 +15,8 @@ from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cuda
 
 _PREFIX = "KERNELPKG_"
 _FILE_NAME = "kernelpkg.toml"
+# Python reads the first as it starts. `record` and `run` set the others for their children.
+_ENVIRONMENT_ONLY = ("flashinfer", "journal", "tuning_folder")
 
 
 class Settings(NamedTuple):
@@ -34,8 +36,10 @@ class Settings(NamedTuple):
     tokens: tuple[str, ...] = ()
     ca_bundle: Path | None = None
     timeout: float = 20.0
-    flashinfer: bool = False
     shipped_tuning: bool = False
+    flashinfer: bool = False
+    journal: Path | None = None
+    tuning_folder: Path | None = None
 
     def __repr__(self) -> str:
         return "Settings(...)"  # the tokens, and perhaps a registry's URL, hold secrets
@@ -95,7 +99,9 @@ def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:
     data = read_users_file(path, limits.SETTINGS_BYTES)
     try:
         table = typed.parse_toml(data)
-        typed.check_keys(table, Settings._fields)
+        if "flashinfer" in table:
+            raise InputError("flashinfer cannot be set in a file", f"set {_PREFIX}FLASHINFER=1")
+        typed.check_keys(table, [f for f in Settings._fields if f not in _ENVIRONMENT_ONLY])
         return {k: _parse(k, v, k, path.parent) for k, v in table.items() if v not in ("", [])}
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint) from None
@@ -113,7 +119,7 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
         return (base / os.path.expanduser(text)).absolute()
 
     match field:
-        case "cache" | "lock" | "ca_bundle":
+        case "cache" | "lock" | "ca_bundle" | "journal" | "tuning_folder":
             return path(typed.text_of(value, origin))
         case "path":
             return tuple(map(path, items(":")))

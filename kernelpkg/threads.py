@@ -1,4 +1,4 @@
-"""Running blocking calls on daemon threads, so that neither a deadline nor Ctrl-C waits for them."""
+"""Blocking calls on daemon threads, so that neither a deadline nor Ctrl-C waits for them."""
 
 import threading
 from collections.abc import Callable, Iterable

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelpkg.cache import notes
@@ -28,7 +29,8 @@ from kernelpkg.threads import in_parallel
 _CONNECTIONS = 4
 
 
-class View(NamedTuple):
+@dataclass(frozen=True)
+class View:
     """What one registry says of one module."""
 
     index: Index

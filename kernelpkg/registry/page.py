@@ -47,8 +47,8 @@ def _module(index: Index) -> str:
         {listing.target for listing in index.bundles}, key=lambda t: (t.arch or (), t.cuda or ())
     )
     headings = "".join(
-        f"<th>{target.arch or 'any GPU'}<br><small>{(target.cuda and f'CUDA {target.cuda}') or ''}</small>"
-        for target in targets
+        f"<th>{arch or 'any GPU'}" + (f"<br><small>CUDA {cuda}</small>" if cuda else "")
+        for arch, cuda in targets
     )
     rows = "\n".join(_row(index, version, targets) for version in reversed(index.versions))
     return (

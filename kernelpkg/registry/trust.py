@@ -11,7 +11,7 @@ one signature over an index covers every byte that is loaded through it.
 
 import base64
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -29,7 +29,8 @@ class TrustError(RegistryError):
     """An index is whole, but must not be believed."""
 
 
-class Envelope(NamedTuple):
+@dataclass(frozen=True)
+class Envelope:
     """An index as it is stored: `data` is the whole file, and `message` the part that is signed."""
 
     data: bytes

@@ -144,9 +144,10 @@ class Writer:
 
 
 def used_label(name: str, version: str, differences: list[str]) -> RegistryError:
+    suggestion = f"{version.partition('+')[0]}+patched{'2' if '+patched' in version else ''}"
     return RegistryError(
         f"{name}=={version} is already published from other sources: {summarise(differences)}",
-        f'give these sources a label of their own, as in version = "{version.split("+")[0]}+patched"',
+        f'give these sources a label of their own, as in version = "{suggestion}"',
     )
 
 

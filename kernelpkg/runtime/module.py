@@ -1,6 +1,5 @@
 """`kernelpkg.get()`, and the handle that it returns."""
 
-import functools
 import os
 import re
 import sys
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernelpkg.errors import InputError
+from kernelpkg.runtime import torch_state
 from kernelpkg.runtime.acquire import Acquisition, State, acquire
 
 if TYPE_CHECKING:
@@ -51,12 +51,19 @@ class Module:
         """The bundle's folder, whose files have been verified."""
         return self._acquisition.require().path
 
-    @functools.cached_property
+    @property
     def kernels(self) -> "Kernels":
         """A `cubin` module's kernels: `module.kernels.NAME[grid, block](*arguments)`."""
-        from kernelpkg.runtime.launcher import Kernels  # brings torch and the CUDA driver
+        self._bind_kernels()
+        return self._kernels
 
-        return Kernels(self._acquisition)
+    @torch_state.untraced
+    def _bind_kernels(self) -> None:
+        """A cached property in effect, but one that `torch.compile` can see through."""
+        if "_kernels" not in vars(self):
+            from kernelpkg.runtime.launcher import Kernels  # brings torch and the CUDA driver
+
+            self._kernels: Kernels = Kernels(self._acquisition)
 
     def load(self) -> Any:
         """A `library` module, as a `tvm_ffi.Module`."""
