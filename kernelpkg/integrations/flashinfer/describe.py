@@ -1,0 +1,118 @@
+"""One of FlashInfer's specs as a module's sources. Every name and key comes from here."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+from kernelpkg.errors import InputError
+from kernelpkg.integrations.flashinfer import names
+from kernelpkg.integrations.flashinfer.commands import Command, NotCovered, read_command, split
+from kernelpkg.integrations.flashinfer.folders import Folders
+from kernelpkg.integrations.flashinfer.installed import part, seeing_cuda
+from kernelpkg.model.arch import Arch, Cuda
+from kernelpkg.model.manifest import Manifest
+from kernelpkg.sources.local import Sources, bind
+
+_TOOLKIT = "$cuda_home"
+_FORCED_INCLUDE = ("-include", "--pre-include")
+# Any other field of a spec, if it is set, may change the build in a way that is not seen here.
+_UNDERSTOOD = frozenset(
+    {"name", "sources", "is_class", "needs_device_linking", "post_load_adapter"}
+    | {"extra_cflags", "extra_cuda_cflags", "extra_cuda_cflags_by_source"}
+    | {"extra_ldflags", "extra_include_dirs"}
+)
+
+
+def describe(spec: Any, cuda: Cuda) -> Sources:
+    """The manifest's `archs` are those that FlashInfer would compile for."""
+    _check_fields(spec)
+    try:
+        with seeing_cuda(cuda):
+            manifest = _manifest(spec)
+        folders = Folders()
+        forced = [
+            b for a, b in pairwise(manifest.flags + manifest.cxx_flags) if a in _FORCED_INCLUDE
+        ]
+        folders.add(
+            (*manifest.sources, *filter(os.path.isabs, forced)),
+            manifest.include_dirs + manifest.system_include_dirs,
+        )
+        manifest = manifest.rewrite(folders.ref, folders.contract)
+        return bind(manifest._replace(sources=tuple(sorted(manifest.sources))), folders.copy())
+    except InputError as error:
+        raise NotCovered(error.message, error.hint) from None
+
+
+def narrowed(sources: Sources, gpu: Arch) -> Sources | None:
+    """For the one of its archs that suits `gpu` best, if any runs there. The key is the same."""
+    runnable = [arch for arch in sources.manifest.archs if arch.runs_on(gpu)]
+    best = min(runnable, key=lambda arch: arch.preference, default=None)
+    return sources._replace(manifest=sources.manifest._replace(archs=(best,))) if best else None
+
+
+def _check_fields(spec: Any) -> None:
+    if getattr(spec, "embedded_cubin_factory", None):
+        raise NotCovered("it embeds cubins that FlashInfer compiles with code of its own")
+    for field in getattr(spec, "__dataclass_fields__", ()):
+        if field not in _UNDERSTOOD and vars(spec).get(field):
+            raise NotCovered(f"it sets {field}, which kernelpkg does not know")
+
+
+def _manifest(spec: Any) -> Manifest:
+    """The flags come from FlashInfer's own functions, so they follow its versions and patches."""
+    ext = part("jit.cpp_ext")
+    common = ext.build_common_cflags(_TOOLKIT, spec.extra_include_dirs)
+
+    def nvcc_command(flags: list[str] | None) -> Command:
+        return read_command(ext.build_cuda_cflags(common, flags), common)
+
+    nvcc = nvcc_command(spec.extra_cuda_cflags)
+    cxx = read_command(ext.build_cflags(common, spec.extra_cflags), common)
+    by_source = getattr(spec, "extra_cuda_cflags_by_source", None) or {}
+    special = {str(source): nvcc_command(flags) for source, flags in by_source.items()}
+    if any(own._replace(flags=()) != nvcc._replace(flags=()) for own in special.values()):
+        raise NotCovered("its sources are compiled for different archs or search folders")
+    link = split([*ext.parse_env_flags("FLASHINFER_EXTRA_LDFLAGS"), *(spec.extra_ldflags or ())])
+    has_cxx = any(source.suffix != ".cu" for source in spec.sources)
+    return Manifest(
+        name=names.module_name(spec.name),
+        version=sys.modules["flashinfer"].__version__,
+        kind="library",
+        generated=True,
+        sources=tuple(map(str, spec.sources)),
+        include_dirs=_not_the_builders(nvcc.include_dirs + cxx.include_dirs),
+        system_include_dirs=_not_the_builders(nvcc.system_include_dirs + cxx.system_include_dirs),
+        flags=nvcc.flags,
+        cxx_flags=cxx.flags if has_cxx else (),
+        source_flags={source: own.flags for source, own in special.items()},
+        link_flags=tuple(flag for flag in link if not _is_toolkit_libraries(flag)),
+        archs=nvcc.archs,
+    )
+
+
+def _not_the_builders(folders: Iterable[str]) -> tuple[str, ...]:
+    """Whoever builds the module supplies the headers of the toolkit, Python and tvm-ffi."""
+    libinfo = sys.modules["tvm_ffi"].libinfo
+    supplied = {
+        sysconfig.get_path("include"),
+        libinfo.find_include_path(),
+        libinfo.find_dlpack_include_path(),
+    }
+    return tuple(
+        folder
+        for folder in dict.fromkeys(folders)
+        if folder not in supplied
+        and not folder.startswith(_TOOLKIT)
+        and not os.path.exists(f"{folder}/cuda_runtime.h")
+    )
+
+
+def _is_toolkit_libraries(flag: str) -> bool:
+    """Pods often name these in FLASHINFER_EXTRA_LDFLAGS, to get FlashInfer's own link through."""
+    return flag.startswith("-L") and (
+        _TOOLKIT in flag
+        or any(os.path.exists(f"{flag[2:]}/{name}") for name in ("libcuda.so", "libcudart.so"))
+    )

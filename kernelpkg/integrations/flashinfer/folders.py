@@ -1,0 +1,161 @@
+"""A spec's paths as refs, and a copy of those of its files that no package holds.
+
+The copy is the module's own root. It has the same layout on every machine:
+
+    generated/, cached_ops/, cubins/    from FlashInfer's folders of those names
+    outside/                            from anywhere else, below the files' common parent
+"""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from kernelpkg.facts import package_folder
+from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
+from kernelpkg.integrations.flashinfer.commands import NotCovered
+from kernelpkg.integrations.flashinfer.installed import part
+from kernelpkg.model import codec, refs
+from kernelpkg.model.limits import MIB
+from kernelpkg.sources.hashing import hash_source, stamp_of
+
+_WORKSPACE = {
+    "generated": "FLASHINFER_GEN_SRC_DIR",
+    "cached_ops": "FLASHINFER_JIT_DIR",
+    "cubins": "FLASHINFER_CUBIN_DIR",
+}
+_SOURCE = re.compile(r"[^.]+|.*\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hxx|inc|inl|ipp|tcc|def)")
+_MENTION = re.compile(rb'^\s*#\s*(?:include|define)\b[^"<\n]*["<]([^">\n\0]{1,300})[">]', re.M)
+_MOST_ENTRIES = 20_000
+_MOST_BYTES = 256 * MIB
+_REWRITE_SECONDS = 1.0
+
+
+class Folders:
+    """Add a spec's sources and search folders; then `ref` names them and `copy` gathers them."""
+
+    def __init__(self) -> None:
+        env = part("jit.env")
+        self._copies: Path = env.FLASHINFER_WORKSPACE_DIR / "kernelpkg"
+        self._workspace = {
+            name: os.path.realpath(getattr(env, v)) for name, v in _WORKSPACE.items()
+        }
+        package = package_folder("flashinfer") or ""
+        self._known = {package: "${flashinfer}"}
+        for name in list_folder(f"{package}/data"):  # links, in an editable install
+            self._known[os.path.realpath(f"{package}/data/{name}")] = f"${{flashinfer}}/data/{name}"
+        self._known |= {folder: name for name, folder in self._workspace.items()}
+        self._files: dict[str, bytes] = {}
+        self._searched: list[str] = []
+        self._size = 0
+
+    def add(self, sources: Iterable[str], searched: Iterable[str]) -> None:
+        self._searched = [f for f in map(os.path.realpath, searched) if self._is_own(f)]
+        files = [file for file in map(os.path.realpath, sources) if self._is_own(file)]
+        beside = {p for p in map(os.path.dirname, files) if self._known_ref(p)}
+        for folder in dict.fromkeys((*self._searched, *beside)):
+            if folder not in self._workspace.values():
+                files += _sources_in(folder)
+            elif folder in self._searched:
+                # All modules share this folder. Downloaded headers are linked into it here.
+                files += _sources_in(f"{folder}/flashinfer")
+        while files:
+            if (file := files.pop()) not in self._files:
+                self._files[file] = _read_whole(file)
+                self._size += len(self._files[file])
+                if self._size > _MOST_BYTES:
+                    raise NotCovered(f"its own files exceed the limit of {_MOST_BYTES // MIB} MiB")
+                files += self._mentioned(file)
+
+    def ref(self, path: str) -> str:
+        return self._ref(os.path.realpath(path))
+
+    def contract(self, flag: str) -> str:
+        """A flag with a ref in place of each path of the module's own."""
+        if flag.startswith("/") and os.path.realpath(flag) in self._files:
+            return f"${{.}}/{self.ref(flag)}"
+        for name, folder in self._workspace.items():
+            flag = flag.replace(f"{folder}/", f"${{.}}/{name}/")
+        if flag.startswith("-L/") and not self._is_own(os.path.realpath(flag[2:])):
+            return f"-L{self.ref(flag[2:])}"
+        return flag
+
+    def copy(self) -> dict[str, str]:
+        """The roots to bind to. The copy is named by its content, so it never changes."""
+        if not self._files and not self._searched:
+            return {}
+        contents = {self._ref(file): data for file, data in self._files.items()}
+        digests = {ref: codec.sha256(data) for ref, data in contents.items()}
+        root = self._copies / codec.digest_of(digests)[:32]
+        with writing_to(self._copies):
+            for folder in (".", *map(self._ref, self._searched)):
+                (root / folder).mkdir(parents=True, exist_ok=True)
+            for ref, data in contents.items():
+                if hash_source(str(root / ref)) != digests[ref]:
+                    write_atomically(root / ref, data)
+        return {refs.OWN: str(root)}
+
+    def _ref(self, path: str) -> str:
+        if ref := self._known_ref(path):
+            return ref
+        folders = {*map(os.path.dirname, self._files), *self._searched}
+        parent = os.path.commonpath([f for f in folders if not self._known_ref(f)])
+        return refs.join("outside", os.path.relpath(path, parent))
+
+    def _known_ref(self, path: str) -> str | None:
+        return _below(path, self._known) or _in_package(path)
+
+    def _is_own(self, path: str) -> bool:
+        return not (self._known_ref(path) or "").startswith("${")
+
+    def _mentioned(self, file: str) -> Iterator[str]:
+        """The files that this one may include, even through a macro or under an `#if`."""
+        for name in map(os.fsdecode, set(_MENTION.findall(self._files[file]))):
+            for folder in (os.path.dirname(file), *self._searched):
+                path = os.path.normpath(f"{folder}/{name}")
+                if os.path.isfile(path) and self._is_own(path):
+                    yield path
+
+
+def _below(path: str, known: Mapping[str, str]) -> str | None:
+    holders = [folder for folder in known if f"{path}/".startswith(f"{folder}/")]
+    deepest = max(holders, key=len, default=None)
+    return deepest and known[deepest] + path[len(deepest) :]
+
+
+def _in_package(path: str) -> str | None:
+    """Another installed package's file, such as NVSHMEM's or an engine's."""
+    if "-packages/" in path:
+        for site in map(os.path.realpath, sys.path):
+            name, slash, rest = path.removeprefix(f"{site}/").partition("/")
+            if name.isidentifier() and package_folder(name) == f"{site}/{name}":
+                return f"${{{name}}}{slash}{rest}"
+    return None
+
+
+def _sources_in(top: str) -> Iterator[str]:
+    entries = 0
+    for folder, subfolders, files in os.walk(top, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        if (entries := entries + 1 + len(files)) > _MOST_ENTRIES:
+            raise NotCovered(f"its folder {top} has more than {_MOST_ENTRIES:,} files")
+        paths = (f"{folder}/{name}" for name in files if _SOURCE.fullmatch(name))
+        yield from filter(os.path.isfile, paths)
+
+
+def _read_whole(path: str) -> bytes:
+    """Ranks that start together each empty and rewrite the same generated file: wait that out."""
+    deadline = time.monotonic() + _REWRITE_SECONDS
+    try:
+        while True:
+            before = os.stat(path)
+            data = read_bounded(path, _MOST_BYTES)
+            emptied = not data and time.time() - before.st_mtime < _REWRITE_SECONDS
+            settled = not emptied and stamp_of(before) == stamp_of(os.stat(path))
+            if settled or time.monotonic() > deadline:
+                return data
+            time.sleep(0.01)
+    except OSError as error:
+        raise NotCovered(f"its file {path} cannot be read: {error.strerror}") from None

@@ -1,0 +1,245 @@
+"""FlashInfer's loader, answered from kernelpkg's cache.
+
+For a module that is served, every way to FlashInfer's compiler is closed, and so is its match of
+prebuilt libraries by name, which cannot tell a patched source from the original. FlashInfer is
+given the library itself, so nothing of this is in the path of a kernel's call.
+"""
+
+import functools
+import importlib.util
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from kernelpkg import log
+from kernelpkg.cache.entry import Entry
+from kernelpkg.errors import KernelpkgError, MissError
+from kernelpkg.integrations.flashinfer import installed, journal, names
+from kernelpkg.integrations.flashinfer.commands import NotCovered
+from kernelpkg.integrations.flashinfer.imports import around_import, replace_function
+from kernelpkg.integrations.flashinfer.serve import Request
+from kernelpkg.model.arch import Cuda
+from kernelpkg.runtime.library import library_path, load_library
+from kernelpkg.settings import load_settings
+
+SUPPORTED = "install FlashInfer 0.6.14 or newer, or upgrade kernelpkg"
+
+_SPEC_NEEDS = ("build_and_load", "build", "load", "aot_path", "jit_library_path")
+_FLAG_NEEDS = ("build_common_cflags", "build_cflags", "build_cuda_cflags", "parse_env_flags")
+_ENTRIES = "_kernelpkg_entries"  # on a spec: what it was given last
+_NOWHERE = Path(os.devnull, "not-cached")
+_JOBS_AT_ONCE = 4
+
+
+class _Served:
+    """Which modules kernelpkg answers for: all, or those that were asked for by name."""
+
+    def __init__(self) -> None:
+        self.all = False
+        self.names: set[str] = set()
+        self.cuda: Cuda | None = None
+
+    def __contains__(self, spec_name: str) -> bool:
+        return self.all or names.module_name(spec_name) in self.names
+
+
+_served = _Served()
+
+
+def serve_here_and_in_children() -> None:
+    installed_pth = importlib.util.find_spec("_kernelpkg_startup") is not None
+    os.environ.update(
+        {"KERNELPKG_FLASHINFER": "1"} if installed_pth else journal.hook_environment()
+    )
+    serve_all()
+
+
+def serve_all() -> None:
+    _served.all = True
+    watch()
+
+
+def serve_one(name: str) -> None:
+    _served.names.add(name)
+
+
+def watch() -> None:
+    """Attach to FlashInfer now, or when it is imported."""
+    around_import("flashinfer.jit.cpp_ext", _pin_cuda)
+    around_import("flashinfer", _attach, before=lambda: installed.prepare_import(load_settings()))
+
+
+def spec_class() -> Any:
+    core = sys.modules.get("flashinfer.jit.core")
+    return getattr(core, "JitSpecNvcc", None) or getattr(core, "JitSpec", None)
+
+
+def why_not_attachable() -> str | None:
+    flags = sys.modules.get("flashinfer.jit.cpp_ext")
+    missing = [f"JitSpec.{name}" for name in _SPEC_NEEDS if not hasattr(spec_class(), name)]
+    missing += [f"jit.cpp_ext.{name}" for name in _FLAG_NEEDS if not hasattr(flags, name)]
+    version = getattr(sys.modules["flashinfer"], "__version__", "of an unknown version")
+    return f"cannot attach to FlashInfer {version}: it has no {missing[0]}" if missing else None
+
+
+def _pin_cuda() -> None:
+    """A module that FlashInfer compiles beside a few served ones must still follow its nvcc."""
+    if _served.all:
+        _served.cuda = installed.cuda_version(load_settings().cuda)
+    installed.pin_cuda(lambda: _served.cuda)
+
+
+def _attach() -> None:
+    if problem := why_not_attachable():
+        if _served.all:
+            _step_aside("flashinfer", NotCovered(problem, SUPPORTED))
+        return
+    if _served.all and "flashinfer_jit_cache" in sys.modules:
+        log.warn_once("flashinfer-jit-cache is not used: nothing says which sources it is from")
+    spec = spec_class()
+    if _ENTRIES in vars(spec):
+        return
+    setattr(spec, _ENTRIES, ())
+    for name, method in _METHODS.items():
+        setattr(spec, name, _for_served(getattr(spec, name), method))
+    for name, getter in _PROPERTIES.items():
+        if hasattr(spec, name):
+            setattr(spec, name, property(_for_served(getattr(spec, name).fget, getter)))
+    replace_function(installed.part("jit.core"), "build_jit_specs", _build_many)
+    replace_function(installed.part("jit.env"), "get_aot_artifacts", _artifacts_by_name)
+
+
+def _for_served(original: Any, replacement: Any) -> Any:
+    @functools.wraps(original)
+    def method(spec: Any, *args: Any, **options: Any) -> Any:
+        if spec.name in _served:
+            return replacement(original, spec, *args, **options)
+        return original(spec, *args, **options)
+
+    return method
+
+
+def _build_and_load(original: Any, spec: Any) -> Any:
+    entries = _obtain(spec)
+    if len(entries) == 1:
+        return spec.load(Path(library_path(entries[0])))
+    return original(spec)  # compiles what is not covered, or dispatches between kinds of GPU
+
+
+def _build(original: Any, spec: Any, *args: Any, **options: Any) -> None:
+    if not _obtain(spec):
+        original(spec, *args, **options)
+
+
+def _load(original: Any, spec: Any, so_path: Path | None = None) -> Any:
+    """Through FlashInfer's own `load`, which applies the module's adapter."""
+    if so_path is None or Path(so_path) == spec.jit_library_path:
+        entries = getattr(spec, _ENTRIES) or _obtain(spec)
+        so_path = Path(library_path(entries[0])) if entries else spec.jit_library_path
+    for entry in getattr(spec, _ENTRIES):
+        if library_path(entry) == str(so_path):
+            load_library(entry)
+    return original(spec, so_path)
+
+
+def _aot_path(_original: Any, spec: Any) -> Path:
+    return next((Path(library_path(entry)) for entry in _peek(spec)), _NOWHERE)
+
+
+def _aot_artifacts(_original: Any, spec: Any) -> tuple[Any, ...]:
+    artifact = installed.part("jit.env").AOTArtifact
+    entries = _peek(spec)
+
+    def archs(entry: Entry) -> frozenset[str] | None:
+        name = str(entry.bundle.target.arch).replace("_", "")
+        return frozenset({name}) if len(entries) > 1 else None
+
+    return tuple(artifact("kernelpkg", Path(library_path(e)), archs(e)) for e in entries)
+
+
+_METHODS = {"build_and_load": _build_and_load, "build": _build, "load": _load}
+_PROPERTIES = {"aot_path": _aot_path, "aot_artifacts": _aot_artifacts}
+
+
+def _build_many(original: Any) -> Callable[..., None]:
+    def build_jit_specs(specs: Iterable[Any], *args: Any, **options: Any) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        def is_left(spec: Any) -> bool:
+            return not (isinstance(spec, spec_class()) and spec.name in _served and _obtain(spec))
+
+        specs = list(specs)
+        with ThreadPoolExecutor(_JOBS_AT_ONCE) as pool:
+            left = list(pool.map(is_left, specs))
+        original(list(itertools.compress(specs, left)), *args, **options)
+
+    return build_jit_specs
+
+
+def _artifacts_by_name(original: Any) -> Callable[[str], Any]:
+    """A name alone proves nothing. But an H100 asks this to choose its fused MoE module, and
+    takes a variant that no farm has built unless it hears that the generic one can be had."""
+
+    def get_aot_artifacts(module_name: str) -> Any:
+        if module_name not in _served:
+            return original(module_name)
+        if names.module_name(module_name) == f"{names.PREFIX}fused_moe":
+            return (installed.part("jit.env").AOTArtifact("kernelpkg", _NOWHERE, None),)
+        return ()
+
+    return get_aot_artifacts
+
+
+def _obtain(spec: Any) -> list[Entry]:
+    """Waits for the spec's bundles. There are none if FlashInfer is to build it."""
+    entries = []
+    try:
+        try:
+            entries = Request(spec).obtain()
+        except NotCovered as error:
+            name = names.module_name(spec.name)
+            _step_aside(name, NotCovered(f"{name} is not covered: {error.message}", error.hint))
+    except KernelpkgError as error:
+        raise _as_flashinfers(error, spec) from None
+    finally:
+        setattr(spec, _ENTRIES, entries)
+    return entries
+
+
+def _peek(spec: Any) -> list[Entry]:
+    """FlashInfer probes many modules that it never loads, so this starts and records nothing."""
+    if not getattr(spec, _ENTRIES):
+        with suppress(KernelpkgError):
+            setattr(spec, _ENTRIES, Request(spec).cached())
+    return list(getattr(spec, _ENTRIES))
+
+
+def _step_aside(name: str, why: NotCovered) -> None:
+    """Leave it to FlashInfer, unless the settings forbid compiling."""
+    settings = load_settings()
+    journal.note(settings, name, "not covered", why.message)
+    if settings.lock or settings.on_miss == "error":
+        setting = "KERNELPKG_LOCK" if settings.lock else "KERNELPKG_ON_MISS"
+        raise MissError(why.message, why.hint or f"unset {setting} to let FlashInfer compile it")
+    log.warn_once(f"{why.message}; FlashInfer compiles it by itself")
+
+
+def _as_flashinfers(error: KernelpkgError, spec: Any) -> KernelpkgError:
+    """Callers that have another backend catch FlashInfer's error for a missing module."""
+    theirs = getattr(installed.part("jit.core"), "MissingJITCacheError", RuntimeError)
+    both: Any = _error_class(theirs)(error.message, error.hint)
+    both.spec = spec
+    raised: KernelpkgError = both
+    return raised
+
+
+@functools.cache
+def _error_class(theirs: type) -> type:
+    def reduce(error: MissError) -> tuple[type, tuple[str, str]]:
+        return MissError, (error.message, error.hint)  # so that a rank can send it to its parent
+
+    return type("MissError", (MissError, theirs), {"__reduce__": reduce, "__module__": __name__})

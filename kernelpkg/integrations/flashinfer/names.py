@@ -1,0 +1,41 @@
+"""kernelpkg's name for each of FlashInfer's modules, and the generator that a name stands for."""
+
+import re
+
+from kernelpkg.errors import HostError
+from kernelpkg.model import codec, limits
+from kernelpkg.model.arch import Arch
+
+PREFIX = "flashinfer/"
+
+# Each short name's generator, and the names that FlashInfer has had for what it generates.
+_SHORT = {
+    "topk": ("jit.topk.gen_topk_module", "topk"),
+    "sparse_metadata": (
+        "jit.gen_prims_ts_q_token_kv_block_sparse_metadata_module",
+        "prims_ts_q_token_kv_block_sparse_metadata(_head_aware)?",
+    ),
+    "moe_routing": ("jit.dsv3_optimizations.gen_dsv3_fused_routing_module", "dsv3_fused_routing"),
+    "fused_moe": ("jit.fused_moe.gen_cutlass_fused_moe_sm{}_module", "fused_moe_[0-9]+"),
+}
+SHORT_NAMES = tuple(_SHORT)
+
+_MOE_BACKENDS = {89: 89, 90: 90, 100: 100, 103: 103, 107: 100, 110: 100, 120: 120, 121: 120}
+
+
+def module_name(spec_name: str) -> str:
+    for short, (_, pattern) in _SHORT.items():
+        if re.fullmatch(pattern, spec_name):
+            return PREFIX + short
+    name = PREFIX + re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", spec_name)
+    if name != PREFIX + spec_name or len(name) > limits.NAME_LENGTH:
+        return f"{name[: limits.NAME_LENGTH - 13]}-{codec.digest_of(spec_name)[:12]}"
+    return name
+
+
+def generator_path(short: str, arch: Arch) -> str:
+    """Below `flashinfer`."""
+    backend = _MOE_BACKENDS.get(arch.major * 10 + arch.minor)
+    if short == "fused_moe" and backend is None:
+        raise HostError(f"FlashInfer has no fused MoE for {arch}", "it needs 8.9 or newer")
+    return _SHORT[short][0].format(backend)

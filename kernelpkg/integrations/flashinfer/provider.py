@@ -1,0 +1,134 @@
+"""The names `flashinfer/...`: run the generator that one stands for, for any target."""
+
+import importlib
+import inspect
+import sys
+from typing import Any
+
+from kernelpkg import facts
+from kernelpkg.errors import HostError, InputError, KernelpkgError
+from kernelpkg.integrations.flashinfer import hook, installed, names
+from kernelpkg.integrations.flashinfer.commands import NotCovered
+from kernelpkg.integrations.flashinfer.describe import describe, narrowed
+from kernelpkg.integrations.flashinfer.imports import flashinfer_modules
+from kernelpkg.model import typed
+from kernelpkg.model.arch import Arch
+from kernelpkg.model.host import Target
+from kernelpkg.sources.local import Sources
+
+_RECORD = "`kernelpkg record -o DIR -- COMMAND` writes its manifest"
+
+
+def provide(name: str, target: Target) -> Sources:
+    """From here on, FlashInfer in this process gets that module from kernelpkg too."""
+    if target.arch is None:
+        raise InputError(f"{name} is generated for one arch at a time", "name one with --arch")
+    cuda = installed.cuda_version(target.cuda)
+    arch = installed.compiled_arch(target.arch, cuda)
+    try:
+        with installed.seeing_cuda(cuda):
+            _import_flashinfer(name)
+            with installed.seeing_arch(arch):
+                sources = describe(_generate(name, _find_generator(name, arch)), cuda)
+    except NotCovered as error:
+        raise HostError(f"{name} is not covered: {error.message}", error.hint) from None
+    except KernelpkgError:
+        raise
+    except Exception as error:  # a generator raises what it likes for a target that it refuses
+        raise HostError(
+            f"FlashInfer cannot generate {name} for {Target(arch, cuda)}: {_summary(error)}",
+            "check that this module supports that arch and CUDA version",
+        ) from None
+    if (suited := narrowed(sources, arch)) is None:
+        archs = ", ".join(map(str, sources.manifest.archs))
+        raise HostError(f"FlashInfer builds {name} for {archs}, not {arch}", "name another arch")
+    hook.serve_one(suited.manifest.name)
+    return suited
+
+
+def _import_flashinfer(name: str) -> None:
+    label = f"or, to download it with no FlashInfer, ask for {name}==VERSION"
+    if facts.package_folder("flashinfer") is None:
+        raise HostError(
+            f"{name} needs FlashInfer, which is not installed",
+            f"pip install flashinfer-python; {label}",
+        )
+    hook.watch()
+    try:
+        importlib.import_module("flashinfer")
+    except KernelpkgError:
+        raise
+    except Exception as error:
+        raise HostError(
+            f"{name} needs FlashInfer, which cannot be imported: {_summary(error)}",
+            f"`python -c 'import flashinfer'` shows why; {label}",
+        ) from None
+    if problem := hook.why_not_attachable():
+        raise HostError(problem, hook.SUPPORTED)
+
+
+def _find_generator(name: str, arch: Arch) -> Any:
+    path = name.removeprefix(names.PREFIX).replace(":", ".")
+    if path in names.SHORT_NAMES:
+        path = names.generator_path(path, arch)
+        if generator := _at(f"flashinfer.{path}"):
+            return generator
+        version = sys.modules["flashinfer"].__version__
+        raise HostError(f"FlashInfer {version} has no {name} ({path})", "upgrade FlashInfer")
+    if "." in path:
+        if generator := _at(f"flashinfer.{path}") or _at(path):
+            return generator
+    else:
+        for module in flashinfer_modules():
+            if generator := vars(module).get(f"gen_{path}_module"):
+                return generator
+    raise InputError(
+        f"unknown module {name!r}",
+        f"{typed.nearest(path, names.SHORT_NAMES)} Or give a generator's import path, "
+        f"as in flashinfer/jit.norm.gen_norm_module; for any other module, {_RECORD}",
+    )
+
+
+def _at(path: str) -> Any:
+    """The function at an import path, or None."""
+    module, _, function = path.rpartition(".")
+    if not all(map(str.isidentifier, path.split("."))):
+        return None
+    try:
+        found = getattr(importlib.import_module(module), function, None)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        return None
+    return found if callable(found) else None
+
+
+def _generate(name: str, generator: Any) -> Any:
+    signature = inspect.signature(generator)
+    try:
+        signature.bind()
+    except TypeError:
+        wanted = ", ".join(signature.parameters)
+        raise InputError(f"the generator of {name} takes arguments: {wanted}", _RECORD) from None
+    # The variants for particular GPUs would make a farm's result depend on the farm's own GPU.
+    options = {"enable_prebuilt_d": False} if "enable_prebuilt_d" in signature.parameters else {}
+    _forget_specs(generator)
+    try:
+        spec = generator(**options)
+    finally:
+        _forget_specs(generator)
+    if not isinstance(spec, hook.spec_class()):
+        raise InputError(f"{name} does not generate a module that nvcc builds", _RECORD)
+    return spec
+
+
+def _forget_specs(generator: Any) -> None:
+    """Some generators remember their first result, whichever target that was for."""
+    siblings = getattr(inspect.unwrap(generator), "__globals__", {})
+    for function in (generator, *(f for name, f in siblings.items() if "gen_" in name)):
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:500]}"
