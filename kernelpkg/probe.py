@@ -59,7 +59,7 @@ def host_of(
     known: Mapping[str, str | None] | None = None,
 ) -> Host:
     """A host with this machine's software, apart from the facts that are `known` already."""
-    given = {"gpu": gpu, **(known or {})}
+    given = {"gpu": gpu, "capability": f"{arch.major}.{arch.minor}", **(known or {})}
     return Host(
         arch, cuda, driver, driver_cuda, lambda n: given[n] if n in given else facts.lookup(n)
     )

@@ -1,10 +1,17 @@
 import os
 import shutil
 
+import hypothesis
 import pytest
 
 from kernelpkg import probe
 from tests.support.program import REPO
+from tests.support.server import serving
+
+_UNTIMED = {"deadline": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+hypothesis.settings.register_profile("short", max_examples=60, derandomize=True, **_UNTIMED)
+hypothesis.settings.register_profile("long", max_examples=5000, **_UNTIMED)
+hypothesis.settings.load_profile("short")
 
 
 def pytest_runtest_setup(item):
@@ -29,3 +36,17 @@ def cache(request, tmp_path, monkeypatch):
 def scale(tmp_path):
     """A copy of a module that builds in under a second."""
     return shutil.copytree(REPO / "examples" / "scale", tmp_path / "scale")
+
+
+@pytest.fixture
+def registry(tmp_path):
+    """Where a folder registry goes."""
+    return tmp_path / "registry"
+
+
+@pytest.fixture
+def server(registry, monkeypatch):
+    """That folder over HTTP, as the one registry of every client."""
+    with serving(registry) as server:
+        monkeypatch.setenv("KERNELPKG_REGISTRY", server.url)
+        yield server

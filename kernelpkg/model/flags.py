@@ -27,7 +27,7 @@ def flags_of(value: object, key: str) -> tuple[str, ...]:
     for item in texts_of(value, key):
         forwarded = bool(flags) and flags[-1] in _FORWARDING
         if isinstance(value, list) and (forwarded or not re.match(r"-(?![DIL])[\w+-]+\s", item)):
-            flags.append(item)
+            flags.append(re.sub(r"^(-[DIL])\s+", r"\1", item))
             continue
         try:
             flags += shlex.split(item)

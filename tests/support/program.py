@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -53,6 +54,11 @@ def report(*arguments, **options):
 
 def python(script, *arguments, code=0, **options):
     return finish(start("-c", textwrap.dedent(script), *arguments, **options), code)
+
+
+def limit(kind, amount):
+    """A `preexec_fn` that caps one of a process's resources."""
+    return lambda: resource.setrlimit(kind, (amount, amount))
 
 
 def edit(path, old, new):

@@ -1,0 +1,87 @@
+"""Tokens, proxies and private CAs over HTTP."""
+
+import base64
+import ssl
+import subprocess
+
+import pytest
+
+from tests.support import server as faults
+from tests.support.bundles import publish, snapshot, write_module
+from tests.support.program import kernelpkg
+from tests.support.server import ALWAYS, serving
+
+SECRET = "s3cret"
+
+
+@pytest.fixture(autouse=True)
+def published(registry, key, tmp_path):
+    publish(write_module(tmp_path / "data"), registry, keys=[key])
+
+
+def test_a_token_goes_to_its_own_host_alone(server, registry):
+    with serving(registry) as cdn, serving(registry / "empty") as other:
+        server.inject(lambda h: h.reply(302, Location=cdn.url + h.path), "blobs/", ALWAYS)
+        env = {"KERNELPKG_TOKENS": f"{server.host}={SECRET}=="}
+        registries = ("--registry", other.url, "--registry", server.url)
+        kernelpkg("download-kernels", "data==1.0", *registries, env=env)
+    assert {r.headers["Authorization"] for r in server.requests} == {f"Bearer {SECRET}=="}
+    assert cdn.requests
+    assert other.requests
+    assert SECRET not in repr(cdn.requests + other.requests)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (f"http://me:{SECRET}@{{}}", base64.b64encode(f"me:{SECRET}".encode()).decode()),
+        (f"http://{SECRET}@{{}}/", f"Bearer {SECRET}"),
+        (f"http://{{}}?sig={SECRET}", f"data.json?sig={SECRET}"),
+    ],
+)
+def test_a_credential_in_a_url_is_used_and_never_written(
+    server, template, expected, tmp_path, cache
+):
+    env = {"KERNELPKG_REGISTRY": template.format(server.host)}
+    runs = [
+        kernelpkg("lock", "data==1.0", "-o", tmp_path / "lock", env=env),
+        kernelpkg("download-kernels", "data==1.0", "--json", env=env),
+    ]
+    assert expected in repr(server.requests[0])
+    server.inject(faults.reset, times=ALWAYS)
+    runs.append(kernelpkg("download-kernels", "other==1.0", env=env, code=1))
+    written = [(tmp_path / "lock").read_text(), snapshot(cache)]
+    assert SECRET not in repr([written, *((run.stdout, run.stderr) for run in runs)])
+
+
+def test_a_refusal_says_where_the_token_goes(server):
+    server.inject(faults.status(401), times=ALWAYS)
+    stderr = kernelpkg("download-kernels", "data==1.0", code=1).stderr
+    assert f"KERNELPKG_TOKENS={server.host}=TOKEN" in stderr
+
+
+def test_a_proxy_is_used(server, registry):
+    with serving(registry) as proxy:
+        kernelpkg("download-kernels", "data==1.0", env={"HTTP_PROXY": proxy.url})
+    assert proxy.requests[0].path == f"{server.url}/index/data.json"
+    assert not server.requests
+
+
+def test_a_private_ca(registry, tmp_path):
+    certificate, secret = tmp_path / "ca.pem", tmp_path / "ca.key"
+    request = "openssl req -x509 -newkey ed25519 -nodes -days 1 -subj /CN=kernelpkg-tests"
+    request += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", certificate, "-keyout", secret], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, secret)
+    with serving(registry, tls=tls) as server:
+        command = ("download-kernels", "data==1.0", "--registry", server.url)
+        assert "KERNELPKG_CA_BUNDLE" in kernelpkg(*command, code=1).stderr
+        kernelpkg(*command, env={"KERNELPKG_CA_BUNDLE": certificate})
+
+
+def test_offline_opens_no_socket_and_still_reads_folders(server, registry):
+    env = {"KERNELPKG_OFFLINE": "1"}
+    assert "KERNELPKG_OFFLINE" in kernelpkg("download-kernels", "data==1.0", env=env, code=1).stderr
+    kernelpkg("download-kernels", "data==1.0", "--registry", f"{server.url},{registry}", env=env)
+    assert not server.requests

@@ -1,0 +1,147 @@
+"""One suite for folders, HTTP, the Hub and S3."""
+
+import uuid
+from typing import NamedTuple
+
+import pytest
+
+from tests.support import s3
+from tests.support.bundles import noise, snapshot, write_module
+from tests.support.hub import TOKEN, serving_hub
+from tests.support.program import finish, kernelpkg, python, report, start
+from tests.support.server import serving
+
+
+class Site(NamedTuple):
+    write: str
+    read: str
+
+
+@pytest.fixture(scope="module")
+def s3_environment(tmp_path_factory):
+    with s3.serving_s3(tmp_path_factory.mktemp("s3")) as environment:
+        yield environment
+
+
+@pytest.fixture
+def bucket(s3_environment, monkeypatch):
+    for name, value in s3_environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3.BUCKET}/{uuid.uuid4()}/nested"
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    with serving_hub(tmp_path_factory.mktemp("hub")) as hub:
+        for name, value in hub.environment.items():
+            monkeypatch.setenv(name, value)
+        yield hub
+
+
+@pytest.fixture(params=["folder", "http", "hub", "s3"])
+def site(request, registry):
+    match request.param:
+        case "folder":
+            yield Site(registry, registry)
+        case "http":
+            with serving(registry) as server:
+                yield Site(registry, server.url)
+        case "hub":
+            request.getfixturevalue("hub")
+            yield Site(*["hf://org/kernels"] * 2)
+        case "s3":
+            yield Site(*[request.getfixturevalue("bucket")] * 2)
+
+
+def test_the_life_of_a_release(site, key, tmp_path):
+    module = write_module(tmp_path / "data", name="team/data")
+    kernelpkg("build", module, "--publish", site.write, "--key", key)
+
+    (got,) = report("download-kernels", "team/data==1.0", "--registry", site.read)["modules"]
+    assert (got["state"], got["origin"]) == ("ready", "registry")
+    assert snapshot(module / "files").items() < snapshot(tmp_path / got["path"]).items()
+    missing = kernelpkg("download-kernels", "other==1", "--registry", site.read, code=1)
+    assert "not published there" in missing.stderr
+
+    (module / "files" / "a.bin").write_bytes(b"patched")
+    refused = kernelpkg("build", module, "--publish", site.write, "--key", key, code=1)
+    assert "already published from other sources" in refused.stderr
+    assert "1.0+patched" in refused.stderr
+
+    kernelpkg("yank", "team/data==1.0", "--registry", site.write, "--reason", "slow", "--key", key)
+    yanked = kernelpkg("download-kernels", "team/data==1.0", "--registry", site.read, code=1)
+    assert "was yanked: slow" in yanked.stderr
+
+    kernelpkg("mirror", "--registry", site.read, "--to", tmp_path / "copy")
+    (row,) = report("list", "--registry", tmp_path / "copy")["bundles"]
+    assert (row["digest"], row["yanks"]) == (got["digest"], ["version 1.0 was yanked: slow"])
+
+
+def test_publishers_at_once_lose_nothing(site, key, tmp_path):
+    script = """if True:
+        import pathlib, sys
+        from tests.support.bundles import publish
+        registry, key, *modules = sys.argv[1:]
+        for module in modules:
+            publish(pathlib.Path(module), registry, keys=[key])
+    """
+    releases = {(name, f"{n}.{i}") for n in range(3) for i, name in enumerate(("a", "a", f"b{n}"))}
+    folders = {
+        version: write_module(tmp_path / version, name, version, {"f": version.encode()})
+        for name, version in releases
+    }
+    publishers = [
+        start("-c", script, site.write, key, *(folders[f"{n}.{i}"] for i in range(3)))
+        for n in range(3)
+    ]
+    for publisher in publishers:
+        finish(publisher)
+    rows = report("list", "--registry", site.read)["bundles"]
+    assert {(row["name"], *row["versions"]) for row in rows} == releases
+
+
+def test_a_read_can_start_in_the_middle(site, tmp_path):
+    (tmp_path / "blob").write_bytes(noise(5000))
+    script = """
+        import pathlib, sys
+        from kernelpkg.registry import open_registry
+        from kernelpkg.settings import load_settings
+        write, read = (open_registry(url, load_settings()).store for url in sys.argv[1:3])
+        write.put({"blobs/x.zst": pathlib.Path(sys.argv[3])})
+        print(b"".join(read.read("blobs/x.zst", 4990)).hex())
+    """
+    assert python(script, *site, tmp_path / "blob").stdout.strip() == noise(5000)[4990:].hex()
+
+
+def test_hub_revisions_tokens_and_offline(hub, key, tmp_path):
+    url = "hf://datasets/org/kernels"
+    kernelpkg("build", write_module(tmp_path / "m"), "--publish", f"{url}@nightly", "--key", key)
+
+    def refusal(registry, **env):
+        return kernelpkg(
+            "download-kernels", "data==1.0", "--registry", registry, env=env, code=1
+        ).stderr
+
+    assert "not published there" in refusal(url)
+    assert "RevisionNotFound" in refusal(f"{url}@typo")
+    assert "HF_TOKEN" in refusal(f"{url}@nightly", HF_TOKEN=None)
+    asked = len(hub.requests)
+    assert "HF_HUB_OFFLINE" in refusal(f"{url}@nightly", HF_HUB_OFFLINE="1")
+    assert len(hub.requests) == asked
+
+    kernelpkg("download-kernels", "data==1.0", "--registry", f"{url}@nightly")
+    assert hub.cdn.requests
+    assert TOKEN not in repr(hub.cdn.requests)
+
+
+def test_s3_names_a_wrong_bucket_or_secret(bucket):
+    for url, env, code in (
+        ("s3://no-such-bucket", {}, "NoSuchBucket"),
+        (bucket, {"AWS_SECRET_ACCESS_KEY": "wrong"}, "SignatureDoesNotMatch"),
+    ):
+        assert code in kernelpkg("list", "--registry", url, env=env, code=1).stderr
+
+
+def test_http_is_read_only(server, tmp_path):
+    refused = kernelpkg("build", write_module(tmp_path / "m"), "--publish", server.url, code=1)
+    assert "read-only" in refused.stderr
