@@ -1,11 +1,11 @@
-"""Serving an unmodified FlashInfer. Importing any module here imports neither it nor torch.
+"""Serving an unmodified FlashInfer. Importing a module here imports neither it nor torch.
 
-startup/, imports    wait, in every process, for FlashInfer to be imported
-installed            its workspace, and the arch and CUDA version that its generators see
-describe             one of its specs as a manifest, with `commands` and `folders`
-names, provider      the names `flashinfer/...`
-hook, serve          its loader answered from the cache
-journal              what `record` and `run` learn from their child processes
+startup/, imports              wait, in every process, for FlashInfer to be imported
+installed                      its workspace, and the arch and CUDA version that it sees
+describe, commands, folders    one of its specs as a manifest
+names, provider                the names `flashinfer/...`
+hook, serve                    its loader, answered from the cache
+journal, bypasses              what `record` and `run` learn from their child processes
 """
 
 from kernelpkg.model.host import Target

@@ -32,6 +32,11 @@ def describe(spec: Any, cuda: Cuda) -> Sources:
     try:
         with seeing_cuda(cuda):
             manifest = _manifest(spec)
+    except InputError as error:
+        raise NotCovered(error.message, error.hint) from None
+    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+        raise NotCovered(f"FlashInfer does not give its flags: {error!r}") from None
+    try:
         folders = Folders()
         forced = [
             b for a, b in pairwise(manifest.flags + manifest.cxx_flags) if a in _FORCED_INCLUDE

@@ -19,6 +19,7 @@ from kernelpkg import log
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import KernelpkgError, MissError
 from kernelpkg.integrations.flashinfer import installed, journal, names
+from kernelpkg.integrations.flashinfer.bypasses import note_bypasses
 from kernelpkg.integrations.flashinfer.commands import NotCovered
 from kernelpkg.integrations.flashinfer.imports import around_import, replace_function
 from kernelpkg.integrations.flashinfer.serve import Request
@@ -111,6 +112,8 @@ def _attach() -> None:
             setattr(spec, name, property(_for_served(getattr(spec, name).fget, getter)))
     replace_function(installed.part("jit.core"), "build_jit_specs", _build_many)
     replace_function(installed.part("jit.env"), "get_aot_artifacts", _artifacts_by_name)
+    if (settings := load_settings()).journal:
+        note_bypasses(settings, spec)
 
 
 def _for_served(original: Any, replacement: Any) -> Any:
@@ -201,8 +204,7 @@ def _obtain(spec: Any) -> list[Entry]:
         try:
             entries = Request(spec).obtain()
         except NotCovered as error:
-            name = names.module_name(spec.name)
-            _step_aside(name, NotCovered(f"{name} is not covered: {error.message}", error.hint))
+            _step_aside(names.module_name(spec.name), error)
     except KernelpkgError as error:
         raise _as_flashinfers(error, spec) from None
     finally:
@@ -222,10 +224,11 @@ def _step_aside(name: str, why: NotCovered) -> None:
     """Leave it to FlashInfer, unless the settings forbid compiling."""
     settings = load_settings()
     journal.note(settings, name, "not covered", why.message)
+    message = f"{name} is not covered: {why.message}"
     if settings.lock or settings.on_miss == "error":
         setting = "KERNELPKG_LOCK" if settings.lock else "KERNELPKG_ON_MISS"
-        raise MissError(why.message, why.hint or f"unset {setting} to let FlashInfer compile it")
-    log.warn_once(f"{why.message}; FlashInfer compiles it by itself")
+        raise MissError(message, why.hint or f"unset {setting} to let FlashInfer compile it")
+    log.warn_once(f"{message}; FlashInfer compiles it by itself")
 
 
 def _as_flashinfers(error: KernelpkgError, spec: Any) -> KernelpkgError:

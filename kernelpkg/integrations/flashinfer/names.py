@@ -2,7 +2,7 @@
 
 import re
 
-from kernelpkg.errors import HostError
+from kernelpkg.errors import HostError, InputError
 from kernelpkg.model import codec, limits
 from kernelpkg.model.arch import Arch
 
@@ -23,6 +23,10 @@ SHORT_NAMES = tuple(_SHORT)
 _MOE_BACKENDS = {89: 89, 90: 90, 100: 100, 103: 103, 107: 100, 110: 100, 120: 120, 121: 120}
 
 
+class UnsupportedTarget(HostError, InputError):
+    """To a server, a module that has failed; to a command, a target to pass over."""
+
+
 def module_name(spec_name: str) -> str:
     for short, (_, pattern) in _SHORT.items():
         if re.fullmatch(pattern, spec_name):
@@ -37,5 +41,5 @@ def generator_path(short: str, arch: Arch) -> str:
     """Below `flashinfer`."""
     backend = _MOE_BACKENDS.get(arch.major * 10 + arch.minor)
     if short == "fused_moe" and backend is None:
-        raise HostError(f"FlashInfer has no fused MoE for {arch}", "it needs 8.9 or newer")
+        raise UnsupportedTarget(f"FlashInfer has no fused MoE for {arch}", "it needs 8.9 or newer")
     return _SHORT[short][0].format(backend)

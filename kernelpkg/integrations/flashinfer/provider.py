@@ -14,6 +14,7 @@ from kernelpkg.integrations.flashinfer.imports import flashinfer_modules
 from kernelpkg.model import typed
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Target
+from kernelpkg.settings import load_settings
 from kernelpkg.sources.local import Sources
 
 _RECORD = "`kernelpkg record -o DIR -- COMMAND` writes its manifest"
@@ -26,7 +27,7 @@ def provide(name: str, target: Target) -> Sources:
     cuda = installed.cuda_version(target.cuda)
     arch = installed.compiled_arch(target.arch, cuda)
     try:
-        with installed.seeing_cuda(cuda):
+        with installed.seeing_cuda(cuda), installed.without_starting_cuda(load_settings(), cuda):
             _import_flashinfer(name)
             with installed.seeing_arch(arch):
                 sources = describe(_generate(name, _find_generator(name, arch)), cuda)
@@ -35,13 +36,15 @@ def provide(name: str, target: Target) -> Sources:
     except KernelpkgError:
         raise
     except Exception as error:  # a generator raises what it likes for a target that it refuses
-        raise HostError(
+        raise names.UnsupportedTarget(
             f"FlashInfer cannot generate {name} for {Target(arch, cuda)}: {_summary(error)}",
             "check that this module supports that arch and CUDA version",
         ) from None
     if (suited := narrowed(sources, arch)) is None:
         archs = ", ".join(map(str, sources.manifest.archs))
-        raise HostError(f"FlashInfer builds {name} for {archs}, not {arch}", "name another arch")
+        raise names.UnsupportedTarget(
+            f"FlashInfer builds {name} for {archs}, not {arch}", "name another arch"
+        )
     hook.serve_one(suited.manifest.name)
     return suited
 

@@ -5,6 +5,8 @@ import os
 import sys
 
 importlib.import_module("_kernelpkg_startup")
+if os.environ.get("KERNELPKG_JOURNAL"):
+    importlib.import_module("_kernelpkg_variables")
 
 # Python imports one `sitecustomize`, so make way for any other.
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]

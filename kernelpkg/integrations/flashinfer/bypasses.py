@@ -1,0 +1,41 @@
+"""Builds that pass FlashInfer's nvcc specs by. They cannot be served, so a journal lists them."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from kernelpkg.integrations.flashinfer import journal, names
+from kernelpkg.integrations.flashinfer.imports import around_import
+from kernelpkg.settings import Settings
+
+_RECORDED_AS_FILES = "JitSpecCuteDsl"
+
+
+def note_bypasses(settings: Settings, nvcc_spec: type) -> None:
+    def noting(original: Any, culprit: Callable[..., tuple[str, str] | None]) -> Any:
+        @functools.wraps(original)
+        def function(*args: Any, **options: Any) -> Any:
+            if found := culprit(*args, **options):
+                name, builder = names.module_name(found[0]), found[1]
+                journal.note(settings, name, "not covered", f"it is built by {builder}")
+            return original(*args, **options)
+
+        return function
+
+    def other_spec(spec: Any) -> tuple[str, str] | None:
+        kind = type(spec).__name__
+        return (
+            None if isinstance(spec, nvcc_spec) or kind == _RECORDED_AS_FILES else (spec.name, kind)
+        )
+
+    def inline(name: str, *_args: Any, **_options: Any) -> tuple[str, str]:
+        return name, "tvm_ffi.cpp.load_inline"
+
+    def wrap_inline() -> None:
+        cpp: Any = sys.modules["tvm_ffi.cpp"]
+        cpp.load_inline = noting(cpp.load_inline, inline)
+
+    base: Any = sys.modules["flashinfer.jit.core"].JitSpec
+    base.build_and_load = noting(base.build_and_load, other_spec)
+    around_import("tvm_ffi.cpp", wrap_inline)
