@@ -1,0 +1,239 @@
+"""Building one cell: preprocess what is not cached, compile it, link it, and check the result."""
+
+import asyncio
+import pickle
+import sys
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import kernelpkg
+from build_farm import assemble, targets
+from build_farm.cell import Cell
+from build_farm.checkout import Checkout, SpoiledError
+from build_farm.compile import nvcc, nvrtc
+from build_farm.compile.bench import Outcome, Task, with_real_paths
+from build_farm.compile.failure import Failure
+from build_farm.compile.link import Link, Linked
+from build_farm.compile.reads import merge
+from build_farm.compile.unit import Code, Scan, Unit, units_of
+from build_farm.explain import explain
+from build_farm.schedule.history import Cost, History
+from build_farm.schedule.node import Work
+from build_farm.schedule.scheduler import Job, Scheduler, Stage, WithdrawnError
+from build_farm.store import Store
+from kernelpkg import log
+from kernelpkg.cache.layers import Cache
+from kernelpkg.errors import BuildError
+from kernelpkg.files import unique_name
+from kernelpkg.model import codec, names
+from kernelpkg.model.bundle import LIBRARY_NAME, Bundle
+from kernelpkg.model.codec import without_empty
+from kernelpkg.model.identity import Inputs
+from kernelpkg.model.limits import MIB
+
+T = TypeVar("T")
+
+_SMALL_STEP = Cost(0.5, 256 * MIB)
+_WORTH_A_LINE = 10  # seconds
+
+
+@dataclass
+class Workshop:
+    """What the cells of one build share."""
+
+    scheduler: Scheduler
+    store: Store
+    history: History
+    cache: Cache
+    # Two cells may hold the same unit. The second waits here, and then finds it in the store.
+    turns: defaultdict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+
+
+class _Shelved(Generic[T]):
+    """A value kept on disk while it waits, as a whole matrix's would not fit in memory."""
+
+    def __init__(self, value: T, folder: Path) -> None:
+        self._path = folder / unique_name()
+        self._path.write_bytes(pickle.dumps(value))
+
+    def load(self) -> T:
+        value: T = pickle.loads(self._path.read_bytes())
+        return value
+
+
+class _Prepared(NamedTuple):
+    """A unit, with its code if that was cached, and otherwise the task that will give it."""
+
+    unit: Unit
+    scan: Scan
+    code: _Shelved[Code] | None
+    task: _Shelved[Task] | None = None
+
+
+class CellBuild:
+    """`folder` is private to the cell, and is removed when it ends."""
+
+    def __init__(self, cell: Cell, shop: Workshop, folder: Path) -> None:
+        assert cell.toolchain and cell.target.arch
+        self.units = list(units_of(cell.sources.manifest, cell.target.arch))
+        self.compiled = 0
+        self._cell, self._shop, self._folder = cell, shop, folder
+        self._toolchain = cell.toolchain
+        self._key = failure_key(cell)
+        self._seen: list[Inputs] = []
+        self._failure: Failure | None = None
+        self._log: list[str] = []
+
+    async def prepare(self) -> None:
+        sources, cache = self._cell.sources, self._shop.cache.writable
+        self.checkout = await asyncio.to_thread(Checkout, sources, self._folder, cache)
+        self._prepared = await self._remembering(self._all(map(self._prepare, self.units)))
+
+    async def finish(self, staged: Path) -> Bundle:
+        bundle = await self._remembering(self._finish(staged))
+        self._shop.store.forget_failure(self._key)
+        return bundle
+
+    async def codes(self) -> dict[Unit, Code]:
+        shelved = await self._all(map(self._compile, self._prepared))
+        return {unit: code.load() for unit, code in zip(self.units, shelved, strict=True)}
+
+    async def _finish(self, staged: Path) -> Bundle:
+        cell, manifest = self._cell, self._cell.sources.manifest
+        codes = await self.codes()
+        linked = await self._link(codes) if manifest.kind == "library" else None
+        inputs = await asyncio.to_thread(self.checkout.conclude, merge(self._seen))
+        patches = self.checkout.patched.to_json(cell.sources)
+        built_with = without_empty(self._toolchain.versions | {"patches": patches})
+        record = {"inputs": inputs, "built_with": built_with}
+        if linked:
+            readers = [item.unit for item in self._prepared if item.scan.reads_python]
+            return assemble.library_bundle(cell, linked.image, readers, staged, **record)
+        built_with.pop("g++", None)  # it only preprocesses, so it must not tell two cubins apart
+        try:
+            return assemble.cubin_bundle(cell, codes, staged, **record)
+        except BuildError as error:
+            self._failure = Failure("error", error.message)
+            raise
+
+    async def _prepare(self, unit: Unit) -> _Prepared:
+        store, toolchain = self._shop.store, self._toolchain
+        key = codec.digest_of(
+            [kernelpkg.__version__, sys.version_info[:2], toolchain.identity, unit]
+        )
+        scan = await asyncio.to_thread(store.scan, key, self.checkout.view)
+        code = scan and await asyncio.to_thread(self._cached, scan.key)
+        task = None
+        if scan is None or code is None:
+            first = nvcc.Preprocess(unit) if toolchain.compiler == "nvcc" else nvrtc.Survey(unit)
+            outcome = await self._run(unit.source, Stage.PREPROCESS, _SMALL_STEP, lambda: first)
+            scan = outcome.value
+            assert scan and scan.compile
+            await asyncio.to_thread(self.checkout.check, scan.inputs)
+            await asyncio.to_thread(store.keep_scan, key, scan)
+            task = _Shelved(scan.compile, self._folder)
+        self._seen.append(scan.inputs)
+        return _Prepared(unit, scan._replace(compile=None), code, task)
+
+    async def _compile(self, prepared: _Prepared) -> _Shelved[Code]:
+        unit, scan, code, task = prepared
+        shop = self._shop
+        async with shop.turns[scan.key]:
+            if code := code or self._cached(scan.key):
+                return code
+            assert task
+            known_as = f"{self._cell.sources.manifest.name} {unit.source}", str(self._cell.target)
+            cost = shop.history.expect(*known_as, scan.size)
+            outcome = await self._run(unit.source, Stage.COMPILE, cost, task.load)
+            if self._toolchain.compiler == "nvrtc":  # which, unlike nvcc, has read the files again
+                await asyncio.to_thread(self.checkout.check, scan.inputs)
+            await asyncio.to_thread(shop.store.keep_code, scan.key, outcome.value)
+        self.compiled += 1
+        shop.history.note(*known_as, outcome.usage)
+        if outcome.usage.seconds > _WORTH_A_LINE:
+            shop.history.save()
+            log.info(f"{self._cell}: compiled {unit.source} in {outcome.usage.seconds:.0f} s")
+        return _Shelved(outcome.value, self._folder)
+
+    async def _link(self, codes: dict[Unit, Code]) -> Linked:
+        manifest = self._cell.sources.manifest
+        relocatable = [unit for unit in codes if targets.needs_device_link(unit.flags)]
+        task = Link(
+            tuple(code.image for code in codes.values()),
+            manifest.link_flags,
+            dict(manifest.embedded_cubins),
+            tuple(targets.arch_flags(relocatable[0].flags)) if relocatable else (),
+        )
+        linked: Linked = (
+            await self._run(LIBRARY_NAME, Stage.LINK, _SMALL_STEP, lambda: task)
+        ).value
+        self._seen.append(linked.inputs)
+        return linked
+
+    async def _run(self, name: str, stage: Stage, cost: Cost, task: Callable[[], Task]) -> Outcome:
+        toolchain, sources = self._toolchain, self._cell.sources
+        needs_files = stage != Stage.COMPILE or toolchain.compiler == "nvrtc"
+
+        def work(memory: int) -> Work:
+            return Work(task(), toolchain, self.checkout if needs_files else None, memory)
+
+        if self._failure:
+            raise WithdrawnError
+        job = Job(str(self._cell), name, stage, toolchain.identity, cost, work, self)
+        outcome = await self._shop.scheduler.run(job)
+        self._log.append(outcome.log)
+        if (failure := outcome.failure) is None:
+            return outcome
+        if self._failure:
+            raise WithdrawnError
+        self._failure = failure
+        self._seen += filter(None, [failure.inputs])
+        text = with_real_paths("".join(self._log), sources.roots, toolchain)
+        stem = f"{names.slug(sources.manifest.name)[:150]}-{self._cell.target.arch}-{self._key[:8]}"
+        failure = failure._replace(
+            summary=with_real_paths(failure.summary, sources.roots, toolchain)
+        )
+        error = explain(failure, name, toolchain, self._shop.store.keep_log(stem, text))
+        if any(other.owner is self for other in self._shop.scheduler.running):
+            log.info(f"{self._cell}: {failure.summary}")  # its other units may take minutes yet
+        raise error
+
+    def _cached(self, key: str) -> _Shelved[Code] | None:
+        code = self._shop.store.code(key)
+        return code and _Shelved(code, self._folder)
+
+    async def _all(self, steps: Iterable[Awaitable[T]]) -> list[T]:
+        """On a failure, steps that are running may finish, so that their work is kept."""
+
+        async def guarded(step: Awaitable[T]) -> T:
+            try:
+                return await step
+            except Exception:
+                self._shop.scheduler.withdraw(self)
+                raise
+
+        results: list[Any] = await asyncio.gather(*map(guarded, steps), return_exceptions=True)
+        errors = [result for result in results if isinstance(result, BaseException)]
+        if errors:
+            raise min(errors, key=lambda error: isinstance(error, WithdrawnError))
+        return results
+
+    async def _remembering(self, step: Awaitable[T]) -> T:
+        """Keep an error that the same inputs would cause again."""
+        try:
+            return await step
+        except BuildError as error:
+            failure = self._failure
+            if failure and failure.is_lasting and not isinstance(error, SpoiledError):
+                inputs = await asyncio.to_thread(self.checkout.conclude, merge(self._seen))
+                missing = failure.missing if not self._toolchain.has_header(failure.missing) else ""
+                self._shop.store.keep_failure(self._key, error, inputs, missing)
+            raise
+
+
+def failure_key(cell: Cell) -> str:
+    identity = cell.toolchain and cell.toolchain.identity
+    return codec.digest_of([kernelpkg.__version__, str(cell), cell.sources.key, identity])

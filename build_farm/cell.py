@@ -1,0 +1,73 @@
+"""A cell of the matrix, which is one module for one target, and what became of it."""
+
+from typing import Literal, NamedTuple
+
+from build_farm.patching.series import HunkResult
+from build_farm.toolchains.toolchain import Toolchain
+from kernelpkg.cache.entry import Entry
+from kernelpkg.errors import KernelpkgError
+from kernelpkg.model.codec import Json, target_to_json
+from kernelpkg.model.host import Host, Target
+from kernelpkg.sources.local import Sources
+
+State = Literal["planned", "built", "cached", "published", "skipped", "failed"]
+
+
+class Cell(NamedTuple):
+    """A `files` module has no toolchain. `host` is set where the bundle is for that host."""
+
+    sources: Sources
+    target: Target
+    toolchain: Toolchain | None = None
+    host: Host | None = None
+
+    def __str__(self) -> str:
+        return f"{self.sources.manifest.name} {self.target}"
+
+    def result(self, state: State, reason: str = "") -> "Result":
+        manifest = self.sources.manifest
+        compiler = self.toolchain and str(self.toolchain)
+        return Result(manifest.name, manifest.version, self.target, state, reason, compiler)
+
+    def failed(self, error: KernelpkgError) -> "Result":
+        return self.result("failed").because(error)
+
+
+class Result(NamedTuple):
+    """`cached` and `published` mean that the bundle was there before this build."""
+
+    name: str
+    version: str
+    target: Target
+    state: State
+    reason: str = ""
+    compiler: str | None = None
+    error: KernelpkgError | None = None
+    digest: str | None = None
+    entry: Entry | None = None
+    units: int = 0
+    compiled: int = 0
+    hunks: tuple[HunkResult, ...] = ()
+
+    def because(self, error: KernelpkgError) -> "Result":
+        """This result, with `error` as its reason, and as its error if it is a failure."""
+        named = type(error)(f"{self.name} {self.target}: {error.message}", error.hint)
+        reason = error.message.partition("\n")[0]
+        return self._replace(reason=reason, error=named if self.state == "failed" else None)
+
+    def to_json(self) -> Json:
+        return {
+            "name": self.name,
+            "version": self.version,
+            "target": target_to_json(self.target),
+            "state": self.state,
+            "reason": self.reason or None,
+            "compiler": self.compiler,
+            "digest": self.digest,
+            "path": self.entry and str(self.entry.path),
+            "units": self.units,
+            "compiled": self.compiled,
+            "patches": [hunk._asdict() for hunk in self.hunks],
+            "error": self.error and self.error.message,
+            "hint": self.error and self.error.hint,
+        }

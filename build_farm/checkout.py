@@ -1,0 +1,112 @@
+"""A module's sources as one build sees them: patched if need be, and watched for edits."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from threading import Lock
+
+from build_farm import tree
+from build_farm.compile.reads import merge
+from build_farm.patching.series import apply_patches
+from kernelpkg.errors import BuildError
+from kernelpkg.files import unique_name
+from kernelpkg.model import refs
+from kernelpkg.model.identity import Absent, Inputs, summarise
+from kernelpkg.sources.local import Sources
+
+
+class SpoiledError(BuildError):
+    """The compiler may have read other bytes than those that a bundle would record."""
+
+
+class Checkout:
+    """`view` is what compilers see. It is `sources` itself unless there are patches."""
+
+    def __init__(self, sources: Sources, scratch: Path, cache: Path) -> None:
+        self.sources = self.view = sources
+        self._started = time.time_ns()
+        self._top = scratch / unique_name()
+        self._cache = cache
+        self._tree: tree.Tree | None = None
+        self._lock = Lock()
+        self._copies: dict[str, str] = {}
+        self.patched = apply_patches(sources)
+        self.patched.check()
+        if self.patched.contents:
+            self._top.mkdir()
+            for path, content in self.patched.contents.items():
+                self._copies[path] = copy = f"{self._top}/{len(self._copies)}"
+                Path(copy).write_bytes(content or b"")
+            self.view = sources._replace(roots=self.tree.plant(self._top / "tree", self.content_of))
+
+    @property
+    def tree(self) -> tree.Tree:
+        with self._lock:
+            self._tree = self._tree or tree.collect(
+                self.sources, self.patched.contents, self._cache
+            )
+            return self._tree
+
+    def content_of(self, path: str) -> str:
+        """The file that holds the content of one of the tree's files."""
+        return self._copies.get(path, path)
+
+    def check(self, seen: Inputs) -> None:
+        """Raise unless what a compiler saw, here or on another machine, is what is here now."""
+        self._refuse([*self.view.differences(seen), *self._touched(seen)])
+        for ref in seen.files if self._copies else ():
+            if os.path.realpath(self.view.locate(ref)) in self._copies:
+                raise BuildError(
+                    f"{ref} is patched, but is included by its absolute path, which is the original",
+                    "include it by a relative path",
+                )
+
+    def conclude(self, seen: Inputs) -> Inputs:
+        """The inputs for a bundle's record, which are those of the files before any patch."""
+        self.check(seen)
+        inputs = merge([self._unpatched(seen), self.patched.inputs])
+        named = self.sources.changed_files(self.sources.digests)
+        self._refuse([*named, *self.sources.differences(inputs), *self._touched(inputs)])
+        return inputs
+
+    def _unpatched(self, seen: Inputs) -> Inputs:
+        if not self._copies:
+            return seen
+        originals = {self._real(ref): digest for ref, digest in self.patched.inputs.files.items()}
+        files = {}
+        absent = []
+        for ref, digest in seen.files.items():
+            if (real := self._real(ref)) not in self._copies or real in originals:
+                files[ref] = originals.get(real, digest)
+            else:
+                absent.append(Absent((refs.parent(ref),), (ref.rpartition("/")[2],)))
+        deleted = {path for path, content in self.patched.contents.items() if content is None}
+        for folders, names in seen.absent:
+            if not deleted:
+                absent.append(Absent(folders, names))
+            for folder in folders if deleted else ():
+                kept = (n for n in names if self._real(refs.join(folder, n)) not in deleted)
+                absent.append(Absent((folder,), tuple(kept)))
+        return Inputs(files, tuple(absent))
+
+    def _touched(self, inputs: Inputs) -> Iterator[str]:
+        """An edit that was put back leaves the hash as it was, but not the ctime."""
+        for ref in inputs.files:
+            try:
+                changed = os.stat(self.sources.locate(ref)).st_ctime_ns
+            except OSError:
+                continue
+            if self._started < changed <= time.time_ns():
+                yield f"{ref} was written to"
+
+    def _real(self, ref: str) -> str:
+        return os.path.realpath(self.sources.locate(ref))
+
+    @staticmethod
+    def _refuse(changes: list[str]) -> None:
+        if changes:
+            raise SpoiledError(
+                f"its files changed during the build: {summarise(list(dict.fromkeys(changes)))}",
+                "build again, once nothing is writing to them",
+            )

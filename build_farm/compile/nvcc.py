@@ -1,0 +1,184 @@
+"""Compiling a unit with nvcc, in two tasks: preprocessing, and all the rest.
+
+nvcc is a driver that runs a series of programs. We ask it for that series (`--dryrun`) and run it
+ourselves, which gives three things. Every unit is preprocessed before any is compiled, at no extra
+cost. The second task reads no source, so it can run anywhere and is cached by its content. And the
+source's real path, which nvcc hashes into the names of private symbols, can be left out.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import zstandard
+
+from build_farm.compile import signatures
+from build_farm.compile.bench import NOWHERE, Bench, link_to
+from build_farm.compile.directives import Request, mentions_in_flags, read_output
+from build_farm.compile.failure import Failure, StepError
+from build_farm.compile.reads import Reads
+from build_farm.compile.unit import Code, Scan, Unit
+from kernelpkg.model import codec
+
+_OUTPUT = "code.out"
+_PREPROCESSING = re.compile(r'"\$CXX" (.* -E .*|-E .*) "[^" ]+" -o "([^" ]+\.ii)" *')
+_PRE_INCLUDE = re.compile(r"(-include|--pre-include)(?:=(.*))?")
+_TRACING = "-dI -fno-canonical-system-headers -fno-working-directory"
+
+
+class Preprocess(NamedTuple):
+    unit: Unit
+
+    def run(self, bench: Bench) -> Scan:
+        unit, source = self.unit, link_to(self.unit.source)
+        first, last, search = _search_flags(unit, bench)
+        reads = Reads(bench, search)
+        arguments = list(_find_pre_includes(unit.arguments, reads))
+        steps = (
+            _host_steps(unit, arguments) if unit.form == "host" else _plan(unit, arguments, bench)
+        )
+        texts: dict[str, bytes] = {}
+        files: set[str] = set()
+        requests = {Request("stdc-predef.h")}
+        failure = None
+        for options, output in (m.groups() for m in map(_PREPROCESSING.fullmatch, steps) if m):
+            try:
+                bench.run(f'"$CXX" {first} {options} {last} {shlex.quote(source)} >{output}')
+            except StepError as error:
+                failure = error.failure
+            with suppress(FileNotFoundError):
+                found = read_output((bench.folder / output).read_bytes(), source, NOWHERE)
+                texts[output] = found.text
+                files |= found.files
+                requests |= found.requests
+            requests.update(Request(n, "") for n in re.findall(r'-include "?([^" ]+)', options))
+            if failure:
+                break
+        for request in requests:
+            reads.look_for(request)
+        for path in files:
+            reads.read(path)
+        reads.look_for_tested(files, mentions_in_flags(arguments))
+        if failure:
+            raise StepError(failure._replace(inputs=reads.inputs))
+        if not texts:
+            raise StepError(Failure("crash", f"{bench.toolchain} planned no preprocessing step"))
+        rest = tuple(step for step in steps if not _PREPROCESSING.fullmatch(step))
+        digests = {name: codec.sha256(text) for name, text in texts.items()}
+        packed = {name: zstandard.compress(text, 1) for name, text in texts.items()}
+        return Scan(
+            reads.inputs,
+            codec.digest_of([bench.toolchain.versions, bench.toolchain.cpu, rest, digests]),
+            any(path.startswith("tools/python/") for path in files),
+            max(map(len, texts.values())),
+            Compile(rest, packed, unit.form == "cubin"),
+        )
+
+
+class Compile(NamedTuple):
+    steps: tuple[str, ...]
+    texts: Mapping[str, bytes]
+    is_cubin: bool
+
+    def run(self, bench: Bench) -> Code:
+        for name, packed in self.texts.items():
+            (bench.folder / name).write_bytes(zstandard.decompress(packed))
+        for step in self.steps:
+            bench.run(step)
+        image = (bench.folder / _OUTPUT).read_bytes()
+        if not self.is_cubin:
+            return Code(image, {})
+        ptx, stubs = (
+            "".join(path.read_text(errors="replace") for path in bench.folder.glob(pattern))
+            for pattern in ("*.ptx", "*.stub.c")
+        )
+        return Code(image, signatures.read_kernels(ptx, stubs))
+
+
+def _plan(unit: Unit, arguments: list[str], bench: Bench) -> list[str]:
+    """nvcc's steps for an empty file of the source's name, with this machine's paths taken out."""
+    toolchain = bench.toolchain
+    stand_in = f"{unit.stem}.cu"
+    (bench.folder / stand_in).touch()
+    own = ["-cubin"] if unit.form == "cubin" else ["-c", "-Xcompiler=-fPIC"]
+    if toolchain.takes_seed and not any("frandom-seed" in flag for flag in arguments):
+        own.append(f"--frandom-seed={int(unit.seed[:7], 16)}")
+    words = shlex.join([*own, *arguments, stand_in, "-o", _OUTPUT])
+    plan = bench.run(f'"$NVCC" --dryrun --keep -ccbin "$CXX" {words}')
+    bench.log[-1] = re.sub(r"(?m)^#\$ .*\n", "", bench.log[-1])
+    for name, folder in sorted(toolchain.headers.items(), key=lambda item: -len(item[1])):
+        plan = plan.replace(f'{folder}"', f'tools/{name}"') if name.startswith("cuda") else plan
+    cxx = toolchain.cxx.path if toolchain.cxx else ""
+    plan = plan.replace(f'#$ "{os.path.dirname(cxx)}"/{os.path.basename(cxx)} ', '#$ "$CXX" ')
+    plan = re.sub(
+        r'--orig_src_path_name ".*?/(\w+\.cu)"',
+        rf'--orig_src_path_name "{NOWHERE}{unit.seed}/\1"',
+        plan,
+    )
+    steps = re.findall(r"^#\$ (?!\w+=|rm )(.*)", plan, re.M)
+    return [_without_folder(step) for step in steps]
+
+
+def _host_steps(unit: Unit, arguments: list[str]) -> list[str]:
+    flags = shlex.join(["-fPIC", f"-frandom-seed={unit.seed}", *arguments])
+    text = f"{unit.stem}.ii"
+    return [
+        f'"$CXX" -E -x c++ {flags} "source" -o "{text}"',
+        _without_folder(f'"$CXX" -c {flags} {text} -o {_OUTPUT}'),
+    ]
+
+
+def _without_folder(step: str) -> str:
+    """Keep the bench's path out of debugging information."""
+    compiles = step.startswith('"$CXX"') and not _PREPROCESSING.fullmatch(step)
+    return f'{step} -fdebug-prefix-map="$PWD"=.' if compiles else step
+
+
+def _search_flags(unit: Unit, bench: Bench) -> tuple[str, str, list[str]]:
+    """The flags to put before and after nvcc's own, and the folders in the order of search."""
+    toolchain = bench.toolchain
+    plain, system = unit.search
+
+    def tools(*prefixes: str) -> list[str]:
+        return [f"tools/{name}" for name in toolchain.headers if name.startswith(prefixes)]
+
+    toolkit, wheels = tools("cuda"), tools("wheel")
+    if unit.form != "cubin":
+        system += tools("tvm-ffi", "dlpack", "python")
+    builtin = toolchain.cxx.include_dirs if toolchain.cxx else ()
+    taken: set[str] = set()
+
+    def new(folders: Iterable[str]) -> list[str]:
+        real = {folder: os.path.realpath(bench.locate(folder)) for folder in folders}
+        kept = [folder for folder in real if real[folder] not in taken]
+        taken.update(real.values())
+        return kept
+
+    # g++ ignores -I for a folder that is also a system one. Leaving such repeats out keeps its
+    # order of search equal to ours.
+    new([*toolkit, *builtin])
+    system, plain, wheels = new(system), new(plain), new(wheels)
+    last = [
+        *(f"-isystem{folder}" for folder in (toolkit if unit.form == "host" else []) + system),
+        *(f"-idirafter{folder}" for folder in wheels),
+    ]
+    return (
+        shlex.join(f"-I{folder}" for folder in plain),
+        f"{shlex.join(last)} {_TRACING}",
+        [*plain, *toolkit, *system, *builtin, *wheels],
+    )
+
+
+def _find_pre_includes(arguments: Iterable[str], reads: Reads) -> Iterable[str]:
+    """`-include FILE` looks first in the current folder, which a manifest means as its own."""
+    words = iter(arguments)
+    for word in words:
+        if match := _PRE_INCLUDE.fullmatch(word):
+            name = match[2] or next(words, "")
+            is_own = reads.look_for(Request(name, "src")) == f"src/{name}"
+            yield from ("-include", f"src/{name}" if is_own else name)
+        else:
+            yield word

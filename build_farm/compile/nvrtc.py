@@ -1,0 +1,143 @@
+"""Compiling a cubin with NVRTC, which needs no toolkit and no g++.
+
+NVRTC does not say what it read. So a unit's inputs are all that it could read: every header that
+any #include names, whatever condition it is under.
+"""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from build_farm import targets
+from build_farm.compile import signatures
+from build_farm.compile.bench import Bench, link_to, ref_of
+from build_farm.compile.directives import Mentions, Request, mentions_in_flags, request_for
+from build_farm.compile.failure import Failure, StepError
+from build_farm.compile.reads import Reads, mentions_of
+from build_farm.compile.unit import Code, Scan, Unit
+from build_farm.toolchains.inspect import NVRTC_SCRIPT
+from kernelpkg.model import codec
+
+_PRELUDE = Path(__file__).with_name("nvrtc_prelude.h")
+_HERE = "/proc/self/cwd"  # NVRTC resolves relative paths, and would record the bench's
+# NVRTC has no C library. The prelude stands in for the headers that kernels commonly include.
+_STANDARD = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string")
+_STAND_INS = (*(f"{n}.h" for n in _STANDARD), *(f"c{n}" for n in _STANDARD), "cuda_runtime.h")
+_HEADER = re.compile(r"\.(h|hh|hpp|hxx|cuh|cu|inc|inl|def|ipp|tpp)")
+_FOR_NVCC_ALONE = re.compile(
+    r"-O\d|-g|--?(expt-)?(relaxed-constexpr|extended-lambda)|--?(no-)?compress.*|-Werror"
+    r"|--?Wno-deprecated-gpu-targets|--?allow-unsupported-compiler|--?forward-unknown.*"
+    r"|--?static-global-template-stub.*|--?res(ource)?-usage"
+)
+_TAKES_VALUE = re.compile(
+    r"(-[DU]|-X\w+|--\w+-options|-include|--pre-include|--?std|--?maxrregcount|--?diag-\w+|--?ftz"
+    r"|--?fmad|--?prec-\w+|-arch|--gpu-\w+|-code|-gencode|--generate-code|--?Werror|-x)(?:=(.*))?"
+)
+_KEPT = re.compile(r"-[DU]|--?(std|maxrregcount|diag-\w+|ftz|fmad|prec-\w+)")
+
+
+class Survey(NamedTuple):
+    unit: Unit
+
+    def run(self, bench: Bench) -> Scan:
+        reads = Reads(bench, _search(self.unit, bench))
+        first = [link_to(self.unit.source), *_pre_included(self.unit, reads)]
+        flags = mentions_in_flags(self.unit.arguments)
+        reads.look_for_tested(_reachable(first, flags, reads, bench), flags)
+        inputs = reads.inputs
+        prelude = codec.sha256(_PRELUDE.read_bytes())
+        key = codec.digest_of([bench.toolchain.identity, prelude, self.unit, inputs.to_json()])
+        return Scan(inputs, key, compile=Compile(self.unit))
+
+
+class Compile(NamedTuple):
+    unit: Unit
+
+    def run(self, bench: Bench) -> Code:
+        (standard := bench.folder / "standard").mkdir()
+        (standard / "prelude").write_bytes(_PRELUDE.read_bytes())
+        for name in _STAND_INS:
+            (standard / name).write_text('#include "prelude"\n')
+        search = _search(self.unit, bench)
+        files = [*_pre_included(self.unit, Reads(bench, search)), link_to(self.unit.source)]
+        text = "".join(f'#include "{os.path.join(_HERE, path)}"\n' for path in files)
+        own = [folder for folder in search if ref_of(folder)]
+        folders = [*own, "standard", *search[len(own) :]]
+        options = [*_options(self.unit), *(f"-I{_HERE}/{folder}" for folder in folders)]
+        command = [sys.executable, "-I", "-S", NVRTC_SCRIPT, bench.toolchain.path, text, *options]
+        bench.run(shlex.join(command))
+        ptx = (bench.folder / "code.ptx").read_text(errors="replace")
+        return Code((bench.folder / "code.cubin").read_bytes(), signatures.read_kernels(ptx))
+
+
+def _reachable(first: list[str], flags: Mentions, reads: Reads, bench: Bench) -> list[str]:
+    """Follow every #include. One whose name is computed may mean any file that it can reach."""
+    files: dict[tuple[str, str], str] = {}
+    asked: set[Request] = set()
+    tokens, computing = set(flags.defined), set[str]()
+    pending = list(first)
+    while pending:
+        path = pending.pop()
+        reads.read(path)
+        folder, name = os.path.split(bench.locate(path))
+        requests: set[Request] = set()
+        if files.setdefault((os.path.realpath(folder), name), path) == path:
+            mentions = mentions_of(bench.locate(path))
+            requests = {request_for(token, path) for token in mentions.included}
+            if ref_of(path):
+                tokens |= mentions.defined
+                if mentions.computes_include and path not in computing:
+                    computing.add(path)
+                    tokens |= _headers_under([os.path.dirname(path), *reads.search], bench)
+        if not pending:
+            requests |= {request_for(token, asker) for token in tokens for asker in computing}
+        pending += filter(None, map(reads.look_for, sorted(requests - asked, key=str)))
+        asked |= requests
+    return list(files.values())
+
+
+def _headers_under(folders: list[str], bench: Bench) -> set[str]:
+    tops = [Path(bench.locate(folder)) for folder in folders if ref_of(folder)]
+    paths = (path.relative_to(top) for top in tops for path in top.rglob("*"))
+    return {f'"{path}"' for path in paths if _HEADER.fullmatch(path.suffix)}
+
+
+def _search(unit: Unit, bench: Bench) -> list[str]:
+    plain, system = unit.search
+    return [*plain, *system, *(f"tools/{name}" for name in bench.toolchain.headers)]
+
+
+def _split(unit: Unit) -> Iterator[tuple[str, str | None]]:
+    """Each flag with its value, which nvcc lets follow as a word of its own."""
+    words = iter(unit.arguments)
+    for word in words:
+        if match := _TAKES_VALUE.fullmatch(word):
+            yield match[1], match[2] or next(words, "")
+        else:
+            yield word, None
+
+
+def _options(unit: Unit) -> Iterator[str]:
+    """nvcc's flags as NVRTC takes them. One that it does not know is its error to report."""
+    yield from (f"-arch={targets.named_archs(unit.flags)[0]}", "-default-device")
+    for flag, value in _split(unit):
+        if value is None:
+            if not _FOR_NVCC_ALONE.fullmatch(flag):
+                yield flag
+        elif flag in ("-Xptxas", "--ptxas-options"):
+            yield from (f"--ptxas-options={option}" for option in value.split(","))
+        elif _KEPT.fullmatch(flag):
+            yield f"{flag}{value}" if flag in ("-D", "-U") else f"{flag}={value}"
+
+
+def _pre_included(unit: Unit, reads: Reads) -> Iterator[str]:
+    for flag, name in _split(unit):
+        if name and flag in ("-include", "--pre-include"):
+            found = reads.look_for(Request(name, "" if ref_of(name) else "src"))
+            if found is None:
+                raise StepError(Failure("header", f"cannot find {name}", name, reads.inputs))
+            yield found

@@ -1,0 +1,82 @@
+"""A script that runs NVRTC, in a process of its own so that it can be measured and killed.
+
+    nvrtc_process.py LIBRARY                      prints the version and the archs
+    nvrtc_process.py LIBRARY SOURCE [OPTION]...   compiles the text SOURCE to code.cubin, code.ptx
+
+It imports only the standard library, and so starts in milliseconds.
+"""
+
+import ctypes
+import glob
+import os
+import sys
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+
+
+def load(path: str) -> ctypes.CDLL:
+    """NVRTC opens its built-in headers by soname, which in a wheel is on no search path."""
+    folder = glob.escape(os.path.dirname(os.path.realpath(path)))
+    for builtins in glob.glob(f"{folder}/libnvrtc-builtins.so.{path.rpartition('.')[2]}.*"):
+        ctypes.CDLL(builtins)
+    return ctypes.CDLL(path)
+
+
+def describe(nvrtc: ctypes.CDLL) -> None:
+    count = c_int()
+    nvrtc.nvrtcGetNumSupportedArchs(byref(count))
+    numbers = (c_int * count.value)()
+    nvrtc.nvrtcGetSupportedArchs(numbers)
+    for number in numbers:
+        for suffix in ("", "a", "f"):
+            # It lists no suffixes, so ask whether it gets past its options to the source.
+            options = [f"-arch=sm_{number}{suffix}"]
+            if not suffix or b"#error" in compile_text(nvrtc, "#error", options)[1]:
+                print(f"'sm_{number}{suffix}'")
+    program, _ = compile_text(nvrtc, "", [])
+    ptx = fetch(nvrtc, program, "PTX").decode()
+    print("version", ptx.partition(", V")[2].partition("\n")[0])
+
+
+def compile_text(
+    nvrtc: ctypes.CDLL, text: str, options: list[str]
+) -> tuple[c_void_p | None, bytes]:
+    """The program, or None if it does not compile, and the compiler's messages."""
+    program = c_void_p()
+    nvrtc.nvrtcCreateProgram(byref(program), os.fsencode(text), b"unit.cu", 0, None, None)
+    words = (c_char_p * len(options))(*map(os.fsencode, options))
+    status = nvrtc.nvrtcCompileProgram(program, len(options), words)
+    log = fetch(nvrtc, program, "ProgramLog").rstrip(b"\0")
+    if status and not log:
+        nvrtc.nvrtcGetErrorString.restype = c_char_p
+        log = nvrtc.nvrtcGetErrorString(status).replace(b"_", b" ")
+    return None if status else program, log
+
+
+def fetch(nvrtc: ctypes.CDLL, program: c_void_p | None, what: str) -> bytes:
+    size = c_size_t()
+    nvrtc[f"nvrtcGet{what}Size"](program, byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    nvrtc[f"nvrtcGet{what}"](program, buffer)
+    return buffer.raw
+
+
+def main(library: str, source: str | None = None, *options: str) -> int:
+    nvrtc = load(library)
+    if source is None:
+        describe(nvrtc)
+        return 0
+    program, log = compile_text(nvrtc, source, list(options))
+    sys.stdout.buffer.write(log)
+    if program is None:
+        return 1
+    for what in ("CUBIN", "PTX"):
+        with open(f"code.{what.lower()}", "wb") as file:
+            file.write(fetch(nvrtc, program, what))
+    return 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(*sys.argv[1:]))
+    except (OSError, AttributeError) as error:
+        sys.exit(str(error))

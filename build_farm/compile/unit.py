@@ -1,0 +1,76 @@
+"""A compilation unit: one source with its flags, and what each stage makes of it."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from build_farm import targets
+from build_farm.compile.bench import Task, expand, link_to
+from kernelpkg.errors import InputError
+from kernelpkg.model import codec
+from kernelpkg.model.arch import Arch
+from kernelpkg.model.codec import Json
+from kernelpkg.model.identity import Inputs
+from kernelpkg.model.manifest import Manifest
+
+_HOST_SUFFIXES = (".cc", ".cpp", ".cxx", ".c")
+
+
+class Unit(NamedTuple):
+    source: str
+    form: str  # "cubin", or for a library "cuda" or "host"
+    flags: tuple[str, ...]
+    include_dirs: tuple[str, ...]
+    system_include_dirs: tuple[str, ...]
+
+    @property
+    def stem(self) -> str:
+        """The source's name, made safe for a shell and for a bundle."""
+        return re.sub(r"\W", "_", os.path.splitext(os.path.basename(self.source))[0], flags=re.A)
+
+    @property
+    def seed(self) -> str:
+        """Keeps the private symbols of two sources apart, as their paths would."""
+        return codec.digest_of(self.source)[:16]
+
+    @property
+    def arguments(self) -> list[str]:
+        return list(map(expand, self.flags))
+
+    @property
+    def search(self) -> tuple[list[str], list[str]]:
+        """The plain and the system folders, as they are on a bench."""
+        return list(map(link_to, self.include_dirs)), list(map(link_to, self.system_include_dirs))
+
+
+class Scan(NamedTuple):
+    """A preprocessed unit. `key` names the code that `compile` will give."""
+
+    inputs: Inputs
+    key: str
+    reads_python: bool = False
+    size: int = 0
+    compile: Task | None = None
+
+
+class Code(NamedTuple):
+    """A cubin or an object file. For a cubin, `kernels` has each one's parameters as compiled."""
+
+    image: bytes
+    kernels: Json
+
+
+def units_of(manifest: Manifest, arch: Arch) -> Iterator[Unit]:
+    for source in manifest.sources:
+        if manifest.kind == "library" and source.endswith(_HOST_SUFFIXES):
+            form, flags = "host", manifest.source_flags.get(source, manifest.cxx_flags)
+        elif manifest.kind == "cubin" or source.endswith(".cu"):
+            form = "cubin" if manifest.kind == "cubin" else "cuda"
+            flags = targets.with_arch(manifest.source_flags.get(source, manifest.flags), arch)
+        else:
+            raise InputError(
+                f"cannot tell how to compile {source}",
+                "a library's sources end in .cu, .cc, .cpp or .cxx; headers need not be listed",
+            )
+        yield Unit(source, form, flags, manifest.include_dirs, manifest.system_include_dirs)

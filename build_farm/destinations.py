@@ -1,0 +1,89 @@
+"""Where finished bundles go, and so where to look before building one."""
+
+from collections import defaultdict
+from pathlib import Path
+from threading import Lock
+from typing import TYPE_CHECKING, Protocol
+
+from build_farm.cell import Cell, Result
+from kernelpkg.cache.entry import Entry, open_entry
+from kernelpkg.cache.install import install
+from kernelpkg.cache.layers import Cache, bundles_folder
+from kernelpkg.errors import BuildError, FormatError
+from kernelpkg.files import list_folder
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.host import Target, why_not
+from kernelpkg.probe import host_of
+
+if TYPE_CHECKING:
+    from build_farm.publish import Publisher
+
+
+class Destination(Protocol):
+    def find(self, cell: Cell) -> Result | None: ...
+
+    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> Result: ...
+
+
+class ToCache:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._opened: dict[Path, Entry] = {}  # a module's cells all look in the same folder
+
+    def find(self, cell: Cell) -> Result | None:
+        sources = cell.sources
+        for layer in self._cache.layers:
+            home = bundles_folder(layer, sources.manifest.name) / sources.key
+            for name in list_folder(home):
+                try:
+                    entry = self._opened.get(home / name) or open_entry(home / name)
+                except FormatError:
+                    continue
+                bundle = self._opened.setdefault(entry.path, entry).bundle
+                if bundle.target != cell.target or entry.parts != bundle.parts:
+                    continue
+                if not (
+                    _unfit(cell, bundle) or sources.differences(bundle.inputs) or entry.damage()
+                ):
+                    found = cell.result("cached", "already in the cache")
+                    return found._replace(digest=bundle.digest, entry=entry)
+        return None
+
+    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> Result:
+        entry = install(self._cache, staged, bundle)
+        if cell.host and (reason := _unfit(cell, bundle)):
+            raise BuildError(f"it was built, but it {reason}", "`kernelpkg doctor` shows this host")
+        return cell.result("built")._replace(digest=bundle.digest, entry=entry)
+
+
+class ToRegistry:
+    def __init__(self, publisher: "Publisher", dry_run: bool) -> None:
+        self._publisher = publisher
+        self._dry_run = dry_run
+        self._turns: defaultdict[str, Lock] = defaultdict(Lock)  # a module has one index
+
+    def find(self, cell: Cell) -> Result | None:
+        manifest = cell.sources.manifest
+        with self._turns[manifest.name]:
+            if (listing := self._publisher.find(cell.sources, cell.target)) is None:
+                return None
+            if not self._dry_run:
+                self._publisher.label(cell.sources, listing)
+        reason = "already published"
+        if manifest.version not in listing.versions:
+            reason += f" as {listing.versions[0]}; only the label {manifest.version} is new"
+        return cell.result("published", reason)._replace(digest=listing.digest)
+
+    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> Result:
+        with self._turns[bundle.name]:
+            self._publisher.publish(staged, bundle, cell.sources.manifest.version)
+        return cell.result("built")._replace(digest=bundle.digest)
+
+
+def _unfit(cell: Cell, bundle: Bundle) -> str | None:
+    """Why the cell's host could not use `bundle`. With no host, only a library must suit this one."""
+    if cell.host:
+        return why_not(bundle.kind, bundle.target, bundle.requires, cell.host)
+    if bundle.kind == "library" and cell.target.arch:
+        return why_not(bundle.kind, Target(), bundle.requires, host_of(cell.target.arch))
+    return None

@@ -1,0 +1,151 @@
+"""Reading cubins and shared libraries. Whatever the bytes, the only error is a FormatError."""
+
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from kernelpkg.errors import FormatError
+from kernelpkg.model.arch import Arch
+from kernelpkg.model.host import version_tuple
+
+_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
+_EM_CUDA = 190
+_CPUS = {62: "x86_64", 183: "aarch64", 21: "ppc64le"}
+_SHT_DYNAMIC, _SHT_NOTE, _SHT_DYNSYM, _SHT_VERNEED = 6, 7, 11, 0x6FFFFFFE
+_DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
+_ABI7_SUFFIX_A = 0x800
+_LONGEST_NAME = 1 << 16
+_MOST_VERSIONS = 1000
+
+
+class Library(NamedTuple):
+    cpu: str
+    needed: tuple[str, ...]
+    rpath: tuple[str, ...]
+    versions: tuple[str, ...]  # the symbol versions that it needs, such as GLIBC_2.34
+    undefined: tuple[str, ...]
+
+    @property
+    def requires(self) -> dict[str, str]:
+        """The CPU, and the newest version that it needs of each system library."""
+        found = {"cpu": self.cpu}
+        for name in ("glibc", "glibcxx", "cxxabi"):
+            matches = (re.fullmatch(rf"{name.upper()}_([0-9.]+)", v) for v in self.versions)
+            if numbers := [match[1] for match in matches if match]:
+                found[name] = max(numbers, key=version_tuple)
+        return found
+
+
+class _Section(NamedTuple):
+    type: int
+    offset: int
+    size: int
+    link: int
+    info: int
+
+
+def cubin_arch(image: bytes) -> Arch:
+    """The arch of a cubin, with its suffix where the cubin records one.
+
+    The first 64 bytes give the capability. From CUDA 13 on, only a note has the suffix.
+    """
+    with _reading("a cubin"):
+        if _machine(image) != _EM_CUDA:
+            raise ValueError("it holds no GPU code")
+        (flags,) = struct.unpack_from("<I", image, 48)
+        abi = image[8]
+        if abi > 8:
+            raise ValueError(f"its ABI version, {abi}, is unknown")
+        number = (flags >> 8 if abi == 8 else flags) & 0xFF
+        if number < 10:
+            raise ValueError("it names no GPU")
+    suffix = "a" if abi < 8 and flags & _ABI7_SUFFIX_A else _noted_suffix(image, number)
+    return Arch(*divmod(number, 10), suffix)
+
+
+def read_library(image: bytes) -> Library:
+    with _reading("a shared library"):
+        if (cpu := _CPUS.get(_machine(image))) is None:
+            raise ValueError("its CPU is unknown")
+        sections = _sections(image)
+        by_type = {section.type: section for section in sections}
+        if _SHT_DYNAMIC not in by_type or _SHT_DYNSYM not in by_type:
+            raise ValueError("it has no dynamic section")
+
+        def rows(kind: int, layout: str) -> Iterator[tuple[int, ...]]:
+            return struct.iter_unpack(layout, _content(image, by_type[kind]))
+
+        def text(kind: int, offset: int) -> str:
+            start = sections[by_type[kind].link].offset + offset
+            return image[start : image.index(0, start, start + _LONGEST_NAME)].decode()
+
+        def tagged(*tags: int) -> tuple[str, ...]:
+            entries = rows(_SHT_DYNAMIC, "<qQ")
+            return tuple(text(_SHT_DYNAMIC, value) for tag, value in entries if tag in tags)
+
+        versions = _version_names(image, by_type[_SHT_VERNEED]) if _SHT_VERNEED in by_type else ()
+        symbols = rows(_SHT_DYNSYM, "<I2xH16x")
+        return Library(
+            cpu,
+            tagged(_DT_NEEDED),
+            tagged(_DT_RPATH, _DT_RUNPATH),
+            tuple(text(_SHT_VERNEED, name) for name in versions),
+            tuple(text(_SHT_DYNSYM, name) for name, section in symbols if name and not section),
+        )
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (struct.error, IndexError, OverflowError):
+        raise FormatError(f"not {what}: it is cut short or damaged") from None
+    except ValueError as error:
+        raise FormatError(f"not {what}: {error}") from None
+
+
+def _machine(image: bytes) -> int:
+    if not image.startswith(_MAGIC):
+        raise ValueError("it is not a 64-bit ELF file")
+    return int(struct.unpack_from("<H", image, 18)[0])
+
+
+def _sections(image: bytes) -> list[_Section]:
+    start, size, count = struct.unpack_from("<Q10xHH", image, 40)
+    return [
+        _Section(*struct.unpack_from("<4xI16xQQII", image, start + size * index))
+        for index in range(count)
+    ]
+
+
+def _content(image: bytes, section: _Section) -> memoryview:
+    if section.offset + section.size > len(image):
+        raise IndexError
+    return memoryview(image)[section.offset : section.offset + section.size]
+
+
+def _noted_suffix(image: bytes, number: int) -> str:
+    """The note in which ptxas records its command line."""
+    pattern = re.compile(rb"-arch sm_%d([af])\b" % number)
+    try:
+        notes = [_content(image, s) for s in _sections(image) if s.type == _SHT_NOTE][:8]
+    except (struct.error, IndexError, OverflowError):
+        return ""
+    return next((match[1].decode() for note in notes if (match := pattern.search(note))), "")
+
+
+def _version_names(image: bytes, section: _Section) -> list[int]:
+    """A chain of libraries, each with a chain of versions."""
+    names: list[int] = []
+    library = section.offset
+    for _ in range(min(section.info, _MOST_VERSIONS)):
+        count, first, following = struct.unpack_from("<2xH4xII", image, library)
+        version = library + first
+        for _ in range(min(count, _MOST_VERSIONS - len(names))):
+            name, step = struct.unpack_from("<8xII", image, version)
+            names.append(name)
+            version += step
+        library += following
+    return names

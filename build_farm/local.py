@@ -1,0 +1,49 @@
+"""Building on this machine, for its own hosts: what `prewarm` and the background job do."""
+
+import functools
+from collections.abc import Sequence
+
+from build_farm.cell import Cell, Result
+from build_farm.destinations import ToCache
+from build_farm.farm import Farm
+from build_farm.plan import cell_for_host
+from build_farm.progress import showing_progress
+from build_farm.schedule.node import LocalNode
+from build_farm.toolchains.find import find_toolchains
+from kernelpkg.cache.entry import Entry
+from kernelpkg.cache.layers import Cache
+from kernelpkg.errors import KernelpkgError
+from kernelpkg.model.host import Host
+from kernelpkg.settings import Settings
+from kernelpkg.sources.local import Sources
+
+
+def build_for_hosts(
+    wants: Sequence[tuple[Sources, Host]], cache: Cache, settings: Settings, *, retry_failed: bool
+) -> list[Entry | KernelpkgError]:
+    """Build each module for its host, into the cache. Gives one result for each want.
+
+    Without `retry_failed`, a compile error is reported from memory until its inputs change.
+    """
+    toolchains = functools.cache(lambda: find_toolchains(cache))
+    planned: list[Cell | KernelpkgError] = []
+    for sources, host in wants:
+        try:
+            planned.append(cell_for_host(sources, host, toolchains))
+        except KernelpkgError as error:
+            planned.append(type(error)(f"{sources.manifest.name}: {error.message}", error.hint))
+    cells = [cell for cell in planned if isinstance(cell, Cell)]
+    results: list[Result] = []
+    if cells:
+        chosen = [cell.toolchain for cell in cells if cell.toolchain]
+        with LocalNode(cache, chosen, is_background=True) as node:
+            farm = Farm(cache, [node], ToCache(cache), retry_failed)
+            with showing_progress(farm.scheduler, len(cells)) as report:
+                results = farm.build(cells, report)
+    built = (result.error or result.entry for result in results)
+    return [_certain(next(built)) if isinstance(cell, Cell) else cell for cell in planned]
+
+
+def _certain(outcome: Entry | KernelpkgError | None) -> Entry | KernelpkgError:
+    assert outcome is not None  # a cell for the cache either fails or has an entry
+    return outcome

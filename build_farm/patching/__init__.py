@@ -1,0 +1,1 @@
+"""Applying a manifest's patches to a private copy of its sources."""

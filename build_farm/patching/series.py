@@ -1,0 +1,134 @@
+"""A manifest's patches, applied in order to its files in memory."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from build_farm.patching.diff import FileDiff, State, apply_diff, parse_diff
+from kernelpkg.errors import BuildError, InputError
+from kernelpkg.files import read_users_file
+from kernelpkg.model import codec, refs
+from kernelpkg.model.codec import Json
+from kernelpkg.model.identity import Absent, Inputs
+from kernelpkg.model.limits import MIB
+from kernelpkg.sources.local import Sources
+
+_LARGEST = 64 * MIB
+
+
+class HunkResult(NamedTuple):
+    patch: str
+    file: str
+    hunk: int
+    line: int
+    state: State
+
+    def __str__(self) -> str:
+        return f"{self.patch}: {self.file}, hunk {self.hunk} at line {self.line}: {self.state}"
+
+
+class Patched(NamedTuple):
+    """`contents` is by real path, with None for a file that was deleted.
+
+    `inputs` has the files that decided the result, as they are before any patch.
+    """
+
+    contents: Mapping[str, bytes | None]
+    inputs: Inputs
+    hunks: tuple[HunkResult, ...]
+
+    def check(self) -> None:
+        if conflicts := sum(hunk.state == "conflicts" for hunk in self.hunks):
+            raise BuildError(
+                f"its patches do not apply: {conflicts} of {len(self.hunks)} hunks in conflict"
+                + "".join(f"\n  {hunk}" for hunk in self.hunks),
+                "rebase the hunks that conflict, and drop those that are already in the source",
+            )
+
+    def to_json(self, sources: Sources) -> list[Json]:
+        """For a bundle's record. A patch is known by its hash: its name is not in the identity."""
+        return [
+            {
+                "sha256": sources.digests[patch],
+                "hunks": [
+                    {"file": h.file, "line": h.line, "state": h.state}
+                    for h in self.hunks
+                    if h.patch == patch
+                ],
+            }
+            for patch in sources.manifest.patches
+        ]
+
+
+def apply_patches(sources: Sources) -> Patched:
+    series = _Series(sources)
+    hunks = tuple(hunk for patch in sources.manifest.patches for hunk in series.apply(patch))
+    absent = tuple(
+        Absent((refs.parent(r),), (r.rpartition("/")[2],)) for r in sorted(series.absent)
+    )
+    return Patched(series.contents, Inputs(series.files, absent), hunks)
+
+
+class _Series:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.contents: dict[str, bytes | None] = {}
+        self.files: dict[str, str] = {}
+        self.absent: set[str] = set()
+
+    def apply(self, patch: str) -> Iterator[HunkResult]:
+        path = Path(self.sources.locate(patch))
+        data = read_users_file(path, _LARGEST)
+        if codec.sha256(data) != self.sources.digests[patch]:
+            raise BuildError(f"{patch} changed during the build", "build again")
+        try:
+            diffs = parse_diff(data)
+            targets = self._find_targets(diffs)
+        except InputError as error:
+            raise InputError(f"{path}: {error.message}", error.hint) from None
+        for diff, ref in zip(diffs, targets, strict=True):
+            content, verdicts = apply_diff(diff, self._read(ref))
+            self.contents[os.path.realpath(self.sources.locate(ref))] = content
+            for number, verdict in enumerate(verdicts, 1):
+                yield HunkResult(patch, ref, number, verdict.line, verdict.state)
+
+    def _find_targets(self, diffs: list[FileDiff]) -> list[str]:
+        """Take the first folder in which a file that the patch changes exists, as -p1 or -p0."""
+        paths = [refs.tidy(diff.path) for diff in diffs]
+        if bad := [p for p in paths if p.startswith(("/", "${")) or not p.isprintable()]:
+            raise InputError(f"{bad[0]!r} is not a relative path", "make the patch with `git diff`")
+        stripped = [path.partition("/")[2] for path in paths]
+        is_git = all(path.startswith(("a/", "b/")) for path in paths)
+        spellings = [s for s in ((stripped, paths) if is_git else (paths, stripped)) if all(s)]
+        options = [
+            [refs.join(base, name) for name in names]
+            for base in _bases(self.sources)
+            for names in spellings
+        ]
+        for targets in options:
+            pairs = zip(diffs, targets, strict=True)
+            if any(self._read(ref) is not None for diff, ref in pairs if not diff.creates):
+                return targets
+        return options[0]
+
+    def _read(self, ref: str) -> bytes | None:
+        """A file as the patches so far have left it."""
+        path = self.sources.locate(ref)
+        original = read_users_file(Path(path), _LARGEST) if os.path.isfile(path) else None
+        if original is None:
+            self.absent.add(ref)
+        else:
+            self.files.setdefault(ref, codec.sha256(original))
+        return self.contents.get(os.path.realpath(path), original)
+
+
+def _bases(sources: Sources) -> list[str]:
+    """The module's own folder, and then each folder from a root down to what the manifest names."""
+    manifest = sources.manifest
+    bases = [refs.OWN] if refs.OWN in sources.roots else []
+    named = (*map(refs.parent, manifest.sources), *manifest.include_dirs)
+    for ref in (*named, *manifest.system_include_dirs):
+        parts = ref.split("/")
+        bases += ("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+    return list(dict.fromkeys(bases))

@@ -1,0 +1,191 @@
+"""The matrix: which cells a build has, and which of them need no building."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from build_farm import targets
+from build_farm.cell import Cell, Result, State
+from build_farm.destinations import Destination
+from build_farm.targets import UnsupportedArchError
+from build_farm.toolchains.toolchain import Need, Toolchain, choose, first_release, why_not
+from kernelpkg.errors import BuildError, InputError, KernelpkgError
+from kernelpkg.model.arch import Arch, Cuda
+from kernelpkg.model.host import Host, Target
+from kernelpkg.sources.find import Spec
+from kernelpkg.sources.local import Sources
+
+
+class Shard(NamedTuple):
+    number: int = 1
+    total: int = 1
+
+    @staticmethod
+    def parse(text: str) -> "Shard":
+        match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", text)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise InputError(f"{text!r} is not a shard", "write I/N with I from 1 to N, as in 1/4")
+        return Shard(int(match[1]), int(match[2]))
+
+
+class Matrix(NamedTuple):
+    """What the command line asks for. `hosts` is called only if nothing else gives an arch."""
+
+    specs: Sequence[Spec]
+    archs: Sequence[Arch]
+    cudas: Sequence[Cuda]
+    hosts: Callable[[], Sequence[Host]]
+    shard: Shard = Shard()
+    label: str | None = None
+    default_cuda: Cuda | None = None
+
+
+class _Slot(NamedTuple):
+    """A place in the matrix, before any toolchain or generator is consulted."""
+
+    spec: Spec
+    arch: Arch | None
+    cuda: Cuda | None = None
+    host: Host | None = None
+    other_cudas: Sequence[Cuda] = ()
+
+
+def make_plan(
+    matrix: Matrix, toolchains: Callable[[], Sequence[Toolchain]], destination: Destination
+) -> list[Cell | Result]:
+    """A Cell for each that must be built, and a Result for each other one of this shard."""
+    slots = [slot for spec in matrix.specs for slot in _slots(spec, matrix)]
+    # A shard's cells depend on the matrix alone, never on a machine or on what is published.
+    order = sorted(range(len(slots)), key=lambda n: (slots[n].spec.name, str(slots[n][1:3])))
+    mine = set(order[matrix.shard.number - 1 :: matrix.shard.total])
+    viable = {slots[n].spec.name for n in range(len(slots)) if n not in mine}
+    planned: dict[object, Cell | Result] = {}
+    unsupported: dict[int, UnsupportedArchError] = {}
+    for number in sorted(mine):
+        slot = slots[number]
+        try:
+            cell, lack = _cell(slot, toolchains, matrix)
+        except UnsupportedArchError as error:
+            unsupported[number] = error
+            planned[number] = _result(slot, "skipped").because(error)
+            continue
+        except KernelpkgError as error:
+            planned[number] = _result(slot, "failed").because(error)
+        else:
+            # Two spellings of an arch may settle on one target.
+            identity = str(cell), cell.sources.key, str(cell.sources.roots)
+            if (identity, slot.spec.version) not in planned:
+                planned[identity, slot.spec.version] = _decide(cell, lack, destination)
+        viable.add(slot.spec.name)
+    for number, reason in unsupported.items():
+        if slots[number].spec.name not in viable:
+            planned[number] = _result(slots[number], "failed").because(reason)
+    return list(planned.values())
+
+
+def cell_for_host(
+    sources: Sources, host: Host, toolchains: Callable[[], Sequence[Toolchain]]
+) -> Cell:
+    manifest = sources.manifest
+    if manifest.kind == "files":
+        bound = (
+            targets.bound_arch(manifest, host.arch._replace(suffix="")) if manifest.archs else None
+        )
+        return Cell(sources, Target(bound), host=host)
+    arch = targets.settle(manifest, targets.arch_for(manifest, host.arch))
+    toolchain = choose(toolchains(), Need(manifest.kind, arch, host=host))
+    return Cell(sources, Target(arch, toolchain.cuda), toolchain, host)
+
+
+def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
+    if not (spec.sources or spec.provider):
+        raise InputError(
+            f"{spec} is a label, which has no sources to build",
+            "name its manifest, or fetch it with `kernelpkg download-kernels`",
+        )
+    manifest = spec.sources.manifest if spec.sources else None
+    if manifest and manifest.kind == "files":
+        yield from (_Slot(spec, arch) for arch in manifest.archs or [None])
+        return
+    cudas = matrix.cudas or (manifest.cuda if manifest else ())
+    archs = matrix.archs or (manifest.archs if manifest else ())
+    places = [(arch, None) for arch in archs] or [(host.arch, host) for host in matrix.hosts()]
+    for arch, host in places:
+        yield from (_Slot(spec, arch, cuda, host, cudas) for cuda in cudas or [None])
+
+
+def _cell(
+    slot: _Slot, toolchains: Callable[[], Sequence[Toolchain]], matrix: Matrix
+) -> tuple[Cell, BuildError | None]:
+    """A cell that lacks its toolchain comes with that error, since it may be published already."""
+    sources = slot.spec.sources
+    if slot.arch is None or (sources and sources.manifest.kind == "files"):
+        assert sources
+        return Cell(_labelled(sources, matrix.label), Target(slot.arch)), None
+    arch = slot.arch
+    if sources:
+        arch = targets.settle(sources.manifest, _asked(sources, slot))
+    # With no release asked for, take one that the machine's own GPU, or declared CUDA, can run.
+    host = None if slot.cuda else slot.host or Host(arch, matrix.default_cuda)
+    need = Need(sources.manifest.kind if sources else "library", arch, slot.cuda, host)
+    toolchain = lack = None
+    try:
+        toolchain = choose(toolchains(), need)
+    except BuildError as error:
+        if reason := _left_to_others(slot, need, toolchains()):
+            raise UnsupportedArchError(reason) from None
+        if slot.cuda is None:
+            raise
+        lack = error
+    cuda = toolchain.cuda if toolchain else slot.cuda
+    if sources is None:
+        sources = _generate(slot.spec, arch, cuda)
+        arch = targets.settle(sources.manifest, _asked(sources, slot))
+        if toolchain:
+            toolchain = choose(toolchains(), need._replace(arch=arch, cuda=cuda))
+    return Cell(_labelled(sources, matrix.label), Target(arch, cuda), toolchain), lack
+
+
+def _asked(sources: Sources, slot: _Slot) -> Arch:
+    assert slot.arch
+    return targets.arch_for(sources.manifest, slot.arch) if slot.host else slot.arch
+
+
+def _generate(spec: Spec, arch: Arch, cuda: Cuda | None) -> Sources:
+    try:
+        sources = spec.at(arch, cuda).sources
+    except InputError as error:
+        raise UnsupportedArchError(error.message, error.hint) from None
+    assert sources
+    return sources
+
+
+def _left_to_others(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) -> str | None:
+    """Why a release that cannot build an arch is skipped: another of the matrix builds it."""
+    if not (slot.cuda and need.arch):
+        return None
+    first = first_release(need.arch)
+    is_too_old = first is not None and slot.cuda < first
+    is_here = any(why_not(t, need._replace(arch=None)) is None for t in toolchains)
+    others = [need._replace(cuda=cuda) for cuda in slot.other_cudas]
+    if (is_too_old or is_here) and any(
+        not why_not(t, other) for t in toolchains for other in others
+    ):
+        because = f", which needs CUDA {first} or newer" if is_too_old else ""
+        return f"CUDA {slot.cuda} cannot build for {need.arch}{because}"
+    return None
+
+
+def _decide(cell: Cell, lack: BuildError | None, destination: Destination) -> Cell | Result:
+    try:
+        return destination.find(cell) or (cell.failed(lack) if lack else cell)
+    except KernelpkgError as error:
+        return cell.failed(error)
+
+
+def _labelled(sources: Sources, label: str | None) -> Sources:
+    return sources._replace(manifest=sources.manifest._replace(version=label)) if label else sources
+
+
+def _result(slot: _Slot, state: State) -> Result:
+    return Result(slot.spec.name, slot.spec.version, Target(slot.arch, slot.cuda), state)

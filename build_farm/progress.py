@@ -1,0 +1,74 @@
+"""Progress on stderr: a live display on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Event, Thread
+
+from build_farm.cell import Result
+from build_farm.schedule.scheduler import Scheduler
+from kernelpkg import log
+
+_REFRESH = 0.2
+_QUIET_SECONDS = 60  # CI systems end a job that prints nothing for long
+_JOBS_SHOWN = 8
+
+
+@contextmanager
+def showing_progress(scheduler: Scheduler, total: int) -> Iterator[Callable[[Result], None]]:
+    """Gives the function to call as each cell ends."""
+    started = time.monotonic()
+    done = 0
+
+    def report(result: Result) -> None:
+        nonlocal done
+        done += 1
+        log.info(f"[{done}/{total}] {result.state} {result.name} {result.target}")
+
+    def status() -> list[str]:
+        now, left = time.monotonic(), scheduler.seconds_left
+        remaining = "preprocessing" if left is None else f"about {_clock(left)} left"
+        jobs = sorted(scheduler.running, key=lambda job: job.started)
+        return [
+            f"[{done}/{total}] {len(jobs)} running, {_clock(now - started)} elapsed, {remaining}",
+            *(f"  {_clock(now - j.started)} {j.cell} {j.name}" for j in jobs[:_JOBS_SHOWN]),
+        ]
+
+    with (_live if sys.stderr.isatty() else _plain)(status):
+        yield report
+
+
+@contextmanager
+def _live(status: Callable[[], list[str]]) -> Iterator[None]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    def render() -> Text:
+        return Text("\n".join(status()), no_wrap=True, overflow="ellipsis")
+
+    console = Console(stderr=True)
+    rate = 1 / _REFRESH
+    with Live(console=console, get_renderable=render, refresh_per_second=rate, transient=True):
+        yield
+
+
+@contextmanager
+def _plain(status: Callable[[], list[str]]) -> Iterator[None]:
+    ended = Event()
+
+    def speak() -> None:
+        while not ended.wait(_QUIET_SECONDS):
+            log.info(status()[0])
+
+    Thread(target=speak, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}:{rest:02}"

@@ -1,0 +1,1 @@
+"""Deciding which task runs where and when."""

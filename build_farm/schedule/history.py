@@ -1,0 +1,73 @@
+"""How long each unit took, and how much memory, when it was last compiled."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from build_farm.compile.bench import Usage
+from kernelpkg.cache.layers import Cache
+from kernelpkg.errors import FormatError
+from kernelpkg.files import read_bounded, write_atomically
+from kernelpkg.model import codec, limits
+from kernelpkg.model.codec import Json, expect
+from kernelpkg.model.limits import MIB
+
+FILE_NAME = "times.json"
+
+_HEADROOM = 1.15
+# For a unit that was never compiled, from the size of its preprocessed text. Templates make both
+# grow faster than the text does.
+_SECONDS_PER_MIB_SQUARED = 0.5
+_MEMORY_PER_MIB = 400 * MIB
+_LEAST_MEMORY, _MOST_MEMORY = 256 * MIB, 4096 * MIB
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory: int
+
+
+class History:
+    """A unit is known by its module and source, so its cost outlives edits and version bumps."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._path = cache.writable / FILE_NAME
+        self._known = self._read()
+        self._new: dict[str, dict[str, Cost]] = {}
+
+    def expect(self, unit: str, target: str, size: int) -> Cost:
+        """Its cost for this target, or else the highest for any other, or else a guess."""
+        if costs := self._known.get(unit):
+            seconds, memory = costs.get(target) or max(costs.values())
+            return Cost(seconds, int(memory * _HEADROOM))
+        memory = min(max(size // MIB * _MEMORY_PER_MIB, _LEAST_MEMORY), _MOST_MEMORY)
+        return Cost(0.2 + _SECONDS_PER_MIB_SQUARED * (size / MIB) ** 2, memory)
+
+    def note(self, unit: str, target: str, usage: Usage) -> None:
+        cost = Cost(round(usage.cpu_seconds, 2), usage.memory)
+        self._new.setdefault(unit, {})[target] = cost
+
+    def save(self) -> None:
+        """Merged with what other builds have saved meanwhile."""
+        if self._new:
+            units = self._read()
+            for unit, costs in self._new.items():
+                units[unit] = units.get(unit, {}) | costs
+            with suppress(OSError):
+                write_atomically(self._path, codec.encode({"units": units}))
+            self._new.clear()
+
+    def _read(self) -> dict[str, dict[str, Cost]]:
+        def read(document: Json) -> dict[str, dict[str, Cost]]:
+            return {
+                unit: {target: _cost(*pair) for target, pair in codec.expect_table(c, list).items()}
+                for unit, c in codec.expect_table(document["units"], dict).items()
+            }
+
+        try:
+            return codec.decode(read_bounded(self._path, limits.INDEX_BYTES), FILE_NAME, read)
+        except (OSError, FormatError, TypeError):
+            return {}
+
+
+def _cost(seconds: float, memory: int) -> Cost:
+    return Cost(float(seconds), expect(memory, int))

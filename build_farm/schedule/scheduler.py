@@ -1,0 +1,179 @@
+"""One queue for every task of a matrix: longest first, within each node's CPUs and memory."""
+
+import asyncio
+import time
+from bisect import insort
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from build_farm.compile.bench import Outcome
+from build_farm.schedule.history import Cost
+from build_farm.schedule.node import Node, NodeLostError, Work
+from kernelpkg import log
+from kernelpkg.errors import BuildError
+from kernelpkg.model.sizes import format_size
+
+_SETTLE = 0.002  # lets all that one event makes ready join the queue before any of it starts
+
+
+class Stage(IntEnum):
+    """In order of priority. Links are short, and each finishes a bundle."""
+
+    PREPROCESS = 0
+    LINK = 1
+    COMPILE = 2
+
+
+class WithdrawnError(Exception):
+    """The job was still waiting when its cell failed."""
+
+
+@dataclass(eq=False)
+class Job:
+    """`work` is a function so that a waiting job holds no large data. It takes the memory granted."""
+
+    cell: str
+    name: str
+    stage: Stage
+    toolchain: str  # its identity
+    cost: Cost
+    work: Callable[[int], Work]
+    owner: object = None
+    started: float = 0
+    beside: int = 0  # the most jobs that have shared its node
+
+
+class Span(NamedTuple):
+    """One attempt at a job, for the trace."""
+
+    job: Job
+    node: str
+    lane: int
+    start: float
+    end: float
+    outcome: Outcome | None
+
+
+@dataclass(eq=False)
+class _Load:
+    node: Node
+    identities: frozenset[str]
+    running: dict[int, Job] = field(default_factory=dict)  # by lane
+
+    def has_room(self, job: Job) -> bool:
+        """An empty node takes anything: an estimate must never be why a unit is not tried."""
+        cpus, memory = self.node.resources
+        used = sum(other.cost.memory for other in self.running.values())
+        return not self.running or (len(self.running) < cpus and used + job.cost.memory <= memory)
+
+
+class Scheduler:
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.spans: list[Span] = []
+        self._loads = [
+            _Load(node, frozenset(t.identity for t in node.toolchains if not t.problem))
+            for node in nodes
+        ]
+        self._waiting: list[tuple[Job, asyncio.Future[tuple[_Load, int]]]] = []
+        self._preparing = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def running(self) -> list[Job]:
+        return [job for load in self._loads for job in list(load.running.values())]
+
+    @property
+    def seconds_left(self) -> float | None:
+        """None until every unit is preprocessed, since only then is the work known."""
+        if self._preparing or not self._loads:
+            return None
+        left = [job.cost.seconds for job, _ in self._waiting]
+        left += (max(job.cost.seconds + job.started - time.monotonic(), 0) for job in self.running)
+        return max([*left, sum(left) / sum(load.node.resources.cpus for load in self._loads)])
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Nothing is compiled while a cell is in this block, so cheap errors come first."""
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+            self._wake()
+
+    def withdraw(self, owner: object) -> None:
+        for job, turn in self._waiting:
+            if job.owner is owner and not turn.done():
+                turn.set_exception(WithdrawnError())
+
+    async def run(self, job: Job) -> Outcome:
+        """Run a job. It is run again if its node is lost, or if it is killed in company."""
+        while True:
+            turn = asyncio.get_running_loop().create_future()
+            insort(self._waiting, (job, turn), key=lambda item: (item[0].stage, -item[0].cost[0]))
+            self._wake()
+            load, lane = await turn
+            outcome = await self._attempt(job, load, lane)
+            if outcome is None:
+                continue
+            if not (outcome.failure and outcome.failure.kind == "memory" and job.beside):
+                return outcome
+            # Asking for this share of the node's memory leaves room for half as many jobs.
+            share = load.node.resources.memory // ((job.beside + 1) // 2)
+            memory = max(share, 2 * job.cost.memory, 2 * outcome.usage.memory)
+            job.cost = job.cost._replace(memory=memory)
+            log.warn(
+                f"{job.cell}: {job.name} ran out of memory at "
+                f"{format_size(outcome.usage.memory)}; trying again with fewer jobs beside it"
+            )
+
+    async def _attempt(self, job: Job, load: _Load, lane: int) -> Outcome | None:
+        outcome = None
+        try:
+            outcome = await load.node.perform(job.work(job.cost.memory))
+        except NodeLostError as error:
+            if load in self._loads:
+                self._loads.remove(load)
+                log.warn(f"lost {load.node.name} ({error}); its units go to the other nodes")
+        finally:
+            del load.running[lane]
+            self.spans.append(
+                Span(job, load.node.name, lane, job.started, time.monotonic(), outcome)
+            )
+            self._wake()
+        return outcome
+
+    def _wake(self) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_SETTLE, self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._timer = None
+        offered = frozenset[str]().union(*(load.identities for load in self._loads))
+        free = [load for load in self._loads if len(load.running) < load.node.resources.cpus]
+        for job, turn in self._waiting:
+            if turn.done():
+                continue
+            if job.toolchain not in offered:
+                hint = "start such a node and build again; the units that were finished are kept"
+                turn.set_exception(BuildError("no node that has its toolchain is left", hint))
+            elif free and not (job.stage == Stage.COMPILE and self._preparing):
+                fitting = [f for f in free if job.toolchain in f.identities and f.has_room(job)]
+                if fitting:
+                    load = min(fitting, key=lambda f: len(f.running) / f.node.resources.cpus)
+                    turn.set_result((load, self._start(job, load)))
+                    if len(load.running) == load.node.resources.cpus:
+                        free.remove(load)
+        self._waiting = [item for item in self._waiting if not item[1].done()]
+
+    @staticmethod
+    def _start(job: Job, load: _Load) -> int:
+        lane = min(set(range(len(load.running) + 1)) - load.running.keys())
+        job.started, job.beside = time.monotonic(), 0
+        load.running[lane] = job
+        for other in load.running.values():
+            other.beside = max(other.beside, len(load.running) - 1)
+        return lane

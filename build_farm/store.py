@@ -1,0 +1,127 @@
+"""What one build leaves for the next. All of it is optional, and gc may delete it at any moment.
+
+units/UNIT.scans/ID    what a unit read once, and the key of the code that came of it
+units/KEY.code         compiled code, by the hash of its preprocessed text and its commands
+failures/CELL          a compile error, and the inputs that cause it
+logs/NAME.log          all that the compilers of a failed cell printed
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from build_farm.compile.unit import Code, Scan
+from build_farm.toolchains.toolchain import Toolchain
+from kernelpkg.cache.layers import Cache
+from kernelpkg.errors import BuildError, FormatError
+from kernelpkg.files import list_folder, read_bounded, write_atomically
+from kernelpkg.model import codec, limits
+from kernelpkg.model.codec import Json, expect
+from kernelpkg.model.identity import Inputs
+from kernelpkg.model.names import check_digest
+from kernelpkg.sources.local import Sources
+
+T = TypeVar("T")
+
+_SCANS_KEPT = 8  # of one unit, for as many versions of its headers
+
+
+class Store:
+    def __init__(self, cache: Cache) -> None:
+        self._top = cache.writable
+
+    def scan(self, unit: str, view: Sources) -> Scan | None:
+        """A scan of this unit that read what `view` holds now."""
+
+        def read(document: Json) -> Scan:
+            key = check_digest(expect(document["key"], str))
+            return Scan(Inputs.from_json(document["inputs"]), key, bool(document["python"]))
+
+        for path in self._scans(unit):
+            if (scan := _load(path, read)) and not view.differences(scan.inputs):
+                return scan
+        return None
+
+    def keep_scan(self, unit: str, scan: Scan) -> None:
+        inputs = scan.inputs.to_json()
+        document = {"key": scan.key, "inputs": inputs, "python": scan.reads_python}
+        _save(self._top / "units" / f"{unit}.scans" / codec.digest_of(inputs)[:32], document)
+        for path in self._scans(unit)[_SCANS_KEPT:]:
+            with suppress(OSError):
+                path.unlink()
+
+    def code(self, key: str) -> Code | None:
+        try:
+            header, _, image = (self._top / "units" / f"{key}.code").read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        kernels = _unseal(header, lambda document: expect(document["kernels"], dict), image)
+        return None if kernels is None else Code(image, kernels)
+
+    def keep_code(self, key: str, code: Code) -> None:
+        _save(self._top / "units" / f"{key}.code", {"kernels": code.kernels}, code.image)
+
+    def failure(self, cell: str, sources: Sources, toolchain: Toolchain) -> BuildError | None:
+        """The error that building this cell would give again."""
+
+        def read(document: Json) -> BuildError | None:
+            if sources.differences(Inputs.from_json(document["inputs"])):
+                return None
+            if document["missing"] and toolchain.has_header(expect(document["missing"], str)):
+                return None
+            return BuildError(expect(document["message"], str), expect(document["hint"], str))
+
+        return _load(self._top / "failures" / cell, read)
+
+    def keep_failure(self, cell: str, error: BuildError, inputs: Inputs, missing: str) -> None:
+        document = {"message": error.message, "hint": error.hint, "missing": missing}
+        _save(self._top / "failures" / cell, document | {"inputs": inputs.to_json()})
+
+    def forget_failure(self, cell: str) -> None:
+        with suppress(OSError):
+            (self._top / "failures" / cell).unlink()
+
+    def keep_log(self, name: str, text: str) -> Path | None:
+        path = self._top / "logs" / f"{name}.log"
+        try:
+            write_atomically(path, text.encode(errors="replace"))
+        except OSError:
+            return None
+        return path
+
+    def _scans(self, unit: str) -> list[Path]:
+        """Newest first."""
+        folder = self._top / "units" / f"{unit}.scans"
+        paths = [folder / name for name in list_folder(folder) if not name.startswith(".")]
+        try:
+            return sorted(paths, key=os.path.getmtime, reverse=True)
+        except OSError:
+            return paths
+
+
+def _save(path: Path, document: Json, payload: bytes = b"") -> None:
+    """A line with a hash of all the rest, so that damage is a miss and never a wrong binary."""
+    line = codec.encode(document)
+    with suppress(OSError):
+        write_atomically(path, b"%s %s\n%s" % (_seal(line, payload), line, payload))
+
+
+def _load(path: Path, read: Callable[[Json], T]) -> T | None:
+    try:
+        return _unseal(read_bounded(path, limits.RECORD_BYTES).removesuffix(b"\n"), read)
+    except OSError:
+        return None
+
+
+def _unseal(header: bytes, read: Callable[[Json], T], payload: bytes = b"") -> T | None:
+    seal, _, line = header.partition(b" ")
+    try:
+        return codec.decode(line, "a record", read) if seal == _seal(line, payload) else None
+    except FormatError:
+        return None
+
+
+def _seal(line: bytes, payload: bytes) -> bytes:
+    return codec.sha256(line + codec.sha256(payload).encode()).encode()

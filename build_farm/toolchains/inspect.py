@@ -1,0 +1,220 @@
+"""Asking one compiler what it is, and checking that its parts belong together."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from build_farm.toolchains.toolchain import HostCompiler, Toolchain
+from kernelpkg.errors import HostError
+from kernelpkg.files import list_folder, write_atomically
+from kernelpkg.model import codec
+from kernelpkg.model.arch import Arch, parse_arch
+from kernelpkg.sources.hashing import stamp_of
+
+NVRTC_SCRIPT = str(Path(__file__).parents[1] / "compile" / "nvrtc_process.py")
+
+_PATIENCE = 60
+_NVCC_VARIABLES = ("CICC_PATH", "NVVMIR_LIBRARY_DIR", "PATH", "LD_LIBRARY_PATH")
+# These would change what a compiler does, unseen by a bundle's identity.
+_STEERING = re.compile(
+    r"NVCC_|CUDA|CICC|PTXAS|NVVM|NVRTC|NVLINK|FATBIN|OCG_|_|GCC_|COMPILER_PATH|LD_RUN_PATH|LANG|LC_"
+    r"|(C|C_INCLUDE_|CPLUS_INCLUDE_|OBJC_INCLUDE_|LIBRARY_)PATH$|(SYSTEM_)?INCLUDES$|LIBRARIES$"
+    r"|(SUNPRO_)?DEPENDENCIES|LDEMULATION|GNUTARGET|COLLECT_|(BASH_)?ENV$|TOP$"
+)
+
+
+def clean_environment() -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if not _STEERING.match(name)}
+    return kept | {"LC_ALL": "C", "SOURCE_DATE_EPOCH": "0"}
+
+
+class Inspector:
+    """Answers are kept in `memory` while the programs are unchanged, so most builds ask nothing."""
+
+    def __init__(self, memory: Path | None) -> None:
+        self._memory = memory
+        self._answers: dict[str, str] = {}
+
+    def nvcc(self, path: str, origin: str) -> Toolchain:
+        found = Toolchain("nvcc", path, origin)
+        try:
+            version = _match(r", V(\d\d\.\d+\.\d+)", self._ask([path, "--version"]), path)
+            found = found._replace(version=version)
+            return self._complete(found)
+        except HostError as error:
+            return found._replace(problem=error.message)
+
+    def nvrtc(self, path: str, origin: str, include_dirs: Iterable[str]) -> Toolchain:
+        command = [sys.executable, "-I", "-S", NVRTC_SCRIPT, path]
+        try:
+            answer = self._ask(command, lambda _answer: [path])
+            version = _match(r"version (\d\d\.\d+(?:\.\d+)?)", answer, path)
+        except HostError as error:
+            return Toolchain("nvrtc", path, origin, problem=error.message)
+        folders = [folder for folder in include_dirs if os.path.isdir(folder)]
+        headers = {f"cuda{index or ''}": folder for index, folder in enumerate(folders)}
+        return Toolchain("nvrtc", path, origin, version, archs=_archs(answer), headers=headers)
+
+    def _complete(self, found: Toolchain) -> Toolchain:
+        """Take the first g++ that the toolkit's headers accept."""
+        problem = "it needs g++, and none is on PATH"
+        for path in _host_compilers():
+            try:
+                cxx = self._host_compiler(path)
+            except HostError as error:
+                problem = f"it needs g++, and {error.message}"
+                continue
+            toolchain = self._with(found, cxx)
+            newest = _defined(toolchain, "crt/host_config.h", r"#if __GNUC__ > (\d+)")
+            if newest is None or int(cxx.version.partition(".")[0]) <= int(newest):
+                return toolchain._replace(problem=self._incoherence(toolchain))
+            problem = f"it supports g++ up to {newest}, and {path} is {cxx.version}"
+        return found._replace(problem=problem)
+
+    def _with(self, found: Toolchain, cxx: HostCompiler) -> Toolchain:
+        """nvcc's own plan says where its parts are, even if it is reached through a wrapper."""
+
+        def real_nvcc(answer: str) -> list[str]:
+            here = _match(r"#\$ _HERE_=(.*)", answer, found.path)
+            return [cxx.path, f"{here}/nvcc", f"{here}/nvcc.profile"]
+
+        command = [found.path, "--dryrun", "-ccbin", cxx.path, "-E", "-x", "cu", os.devnull]
+        answer = self._ask(command, real_nvcc)
+        plan = dict(re.findall(r"^#\$ (\w+)=(.*)", answer, re.M))
+        version = re.findall(r"-D__CUDACC_VER_(?:MAJOR|MINOR|BUILD)__=(\d+)", answer)[:3]
+        usage = self._ask([f"{plan['_HERE_']}/nvcc", "--help"])
+        includes = _folders(plan, "INCLUDES") + _folders(plan, "SYSTEM_INCLUDES")
+        libraries = [folder for folder in _folders(plan, "LIBRARIES") if "/stubs" not in folder]
+        return found._replace(
+            version=".".join(version) or found.version,
+            archs=_archs(usage),
+            cxx=cxx,
+            headers={f"cuda{index or ''}": folder for index, folder in enumerate(includes)},
+            library_dirs=(*libraries, *(folder.removesuffix("64") for folder in libraries)),
+            environment={name: plan[name] for name in _NVCC_VARIABLES if name in plan},
+            takes_seed="--frandom-seed" in usage,
+        )
+
+    def _incoherence(self, toolchain: Toolchain) -> str | None:
+        search = toolchain.environment.get("PATH", "")
+        cicc = shutil.which("cicc", path=f"{toolchain.environment.get('CICC_PATH')}:{search}")
+        if not (ptxas := shutil.which("ptxas", path=search)) or not cicc:
+            return f"it has no {'cicc' if ptxas else 'ptxas'}"
+        runtime = _defined(toolchain, "cuda_runtime_api.h", r"#define CUDART_VERSION +(\d+)")
+        if runtime is None or not toolchain.has_header("crt/host_config.h"):
+            return "it has no CUDA runtime headers"
+        releases = {
+            "its headers are": f"{int(runtime) // 1000}.{int(runtime) % 1000 // 10}",
+            "its ptxas is": _match(r"release (\d+\.\d+)", self._ask([ptxas, "--version"]), ptxas),
+        }
+        # pip upgrades these wheels one by one, into the folder that they share with nvcc.
+        site = Path(os.path.realpath(ptxas)).parents[3:4]
+        for entry in list_folder(site[0]) if site else ():
+            if wheel := re.match(r"(nvidia_nvvm|nvidia_cuda_crt)-(\d+\.\d+).*dist-info", entry):
+                releases[f"its wheel {wheel[1].replace('_', '-')} is"] = wheel[2]
+        for part, release in releases.items():
+            if release != str(toolchain.cuda):
+                return f"nvcc is of CUDA {toolchain.cuda}, and {part} of CUDA {release}"
+        return None
+
+    def _host_compiler(self, path: str) -> HostCompiler:
+        answer = self._ask([path, "-E", "-v", "-x", "c++", os.devnull])
+        if not (version := re.search(r"^gcc version (\d\S*)", answer, re.M)):
+            raise HostError(f"{path} is another compiler")
+        includes = _match(r"(?s)<\.\.\.> search starts here:\n(.*)\nEnd of search", answer, path)
+        libraries = _match(r"LIBRARY_PATH=(.*)", answer, path)
+        return HostCompiler(
+            path,
+            version[1],
+            tuple(map(str.strip, includes.splitlines())),
+            tuple(map(os.path.realpath, libraries.split(":"))),
+        )
+
+    def _ask(
+        self, command: Sequence[str], relies_on: Callable[[str], list[str]] = lambda _answer: []
+    ) -> str:
+        """The output of `command`. `relies_on` gives the other files that decided an answer."""
+        question = codec.digest_of([command, os.environ.get("PATH")])
+
+        def seal(answer: str) -> str:
+            return codec.digest_of([answer, [_stamp(p) for p in (command[0], *relies_on(answer))]])
+
+        if question in self._answers:
+            return self._answers[question]
+        answer = None
+        if self._memory:
+            with suppress(OSError, ValueError, HostError):
+                sealed, _, kept = (self._memory / question).read_text().partition("\n")
+                answer = kept if sealed == seal(kept) else None
+        if answer is None:
+            answer = _run(command)
+            if self._memory:
+                with suppress(OSError):
+                    write_atomically(self._memory / question, f"{seal(answer)}\n{answer}".encode())
+        self._answers[question] = answer
+        return answer
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            env=clean_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_PATIENCE,
+            check=False,
+        )
+    except OSError as error:
+        raise HostError(f"{command[0]} cannot be run: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise HostError(f"{command[0]} gave no answer in {_PATIENCE} s") from None
+    answer = done.stdout.decode(errors="replace")
+    if done.returncode:
+        last = answer.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise HostError(f"{command[0]} fails: {last}")
+    return answer
+
+
+def _host_compilers() -> Iterable[str]:
+    """CXX, then the default, and only then the versioned ones, newest first."""
+    names = [os.environ.get("CXX"), "g++", "c++", *(f"g++-{n}" for n in range(20, 6, -1))]
+    return (os.path.abspath(path) for name in names if name and (path := shutil.which(name)))
+
+
+def _defined(toolchain: Toolchain, header: str, pattern: str) -> str | None:
+    system = toolchain.cxx.include_dirs if toolchain.cxx else ()
+    for folder in (*toolchain.headers.values(), *system):
+        with suppress(OSError):
+            match = re.search(pattern, Path(folder, header).read_text(errors="replace"))
+            return match[1] if match else None
+    return None
+
+
+def _folders(plan: Mapping[str, str], variable: str) -> list[str]:
+    words = shlex.split(plan.get(variable, ""))
+    return [re.sub(r"^-[IL]", "", word) for word in words if word != "-isystem"]
+
+
+def _archs(text: str) -> frozenset[Arch]:
+    return frozenset(map(parse_arch, re.findall(r"'sm_((?:[5-9]|\d\d)\d[af]?)'", text)))
+
+
+def _match(pattern: str, answer: str, program: str) -> str:
+    if match := re.search(pattern, answer):
+        return match[1]
+    raise HostError(f"{program} does not answer as a CUDA toolchain does")
+
+
+def _stamp(path: str) -> object:
+    try:
+        return stamp_of(os.stat(path))
+    except OSError:
+        return None

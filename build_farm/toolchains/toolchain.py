@@ -1,0 +1,145 @@
+"""A CUDA compiler with all that it needs, and the rule for choosing among several."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from kernelpkg.errors import BuildError
+from kernelpkg.model import codec
+from kernelpkg.model.arch import Arch, Cuda, parse_cuda
+from kernelpkg.model.codec import Json
+from kernelpkg.model.host import Host, why_not_cuda
+
+# Only for advice: what a compiler can build is asked of the compiler.
+_FIRST_RELEASE = {(9, 0): "12.0", (10, 0): "12.8", (10, 1): "12.8", (12, 0): "12.8"}
+_FIRST_RELEASE |= {(10, 3): "12.9", (12, 1): "12.9", (11, 0): "13.0", (10, 7): "13.4"}
+_FIRST_WITH_FAMILIES = Cuda(12, 9)
+_LAST_OF_12 = Cuda(12, 9)
+_USUAL = Cuda(13, 0)
+
+
+class HostCompiler(NamedTuple):
+    path: str
+    version: str
+    include_dirs: tuple[str, ...]
+    library_dirs: tuple[str, ...]
+
+
+class Toolchain(NamedTuple):
+    """`headers` maps a name that is the same on every machine to a folder on this one."""
+
+    compiler: str  # "nvcc" or "nvrtc"
+    path: str
+    origin: str
+    version: str = ""
+    problem: str | None = None  # why it cannot be used at all
+    archs: frozenset[Arch] = frozenset()
+    cxx: HostCompiler | None = None
+    headers: Mapping[str, str] = MappingProxyType({})
+    library_dirs: tuple[str, ...] = ()
+    environment: Mapping[str, str] = MappingProxyType({})
+    takes_seed: bool = False
+    components: tuple[str, ...] = ()  # the optional libraries whose headers it has
+    tvm_ffi: str | None = None
+    cpu: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.compiler} {self.version}".strip()
+
+    @property
+    def cuda(self) -> Cuda:
+        return parse_cuda(self.version)
+
+    @property
+    def versions(self) -> Json:
+        """What decides the bytes that it writes, given preprocessed text."""
+        return {self.compiler: self.version} | ({"g++": self.cxx.version} if self.cxx else {})
+
+    @property
+    def identity(self) -> str:
+        """Equal for two toolchains that can share a build, wherever each is installed."""
+        return codec.digest_of([self.versions, self.cpu, self.components, self.tvm_ffi])
+
+    def has_header(self, name: str) -> bool:
+        folders = (*self.headers.values(), *(self.cxx.include_dirs if self.cxx else ()))
+        return any(os.path.isfile(f"{folder}/{name}") for folder in folders)
+
+
+class Need(NamedTuple):
+    """What a toolchain is wanted for: an exact `cuda` release, or any that `host` can run."""
+
+    kind: str = "cubin"
+    arch: Arch | None = None
+    cuda: Cuda | None = None
+    host: Host | None = None
+
+
+def why_not(toolchain: Toolchain, need: Need) -> str | None:
+    if toolchain.problem:
+        return toolchain.problem
+    if need.cuda and toolchain.cuda != need.cuda:
+        return f"it is not CUDA {need.cuda}"
+    if need.kind == "library" and toolchain.compiler == "nvrtc":
+        return "NVRTC cannot build a library"
+    if need.arch and need.arch not in toolchain.archs:
+        return f"it cannot build for {need.arch}"
+    return need.host and why_not_cuda(need.kind, toolchain.cuda, need.host)
+
+
+def choose(toolchains: Sequence[Toolchain], need: Need) -> Toolchain:
+    """CUDA_HOME's; else nvcc before NVRTC, the host's own release, and the order of search."""
+
+    def rank(toolchain: Toolchain) -> tuple[bool, ...]:
+        is_hosts = need.host is not None and toolchain.cuda == need.host.cuda
+        return toolchain.compiler != "nvcc", toolchain.origin != "CUDA_HOME", not is_hosts
+
+    if usable := [toolchain for toolchain in toolchains if why_not(toolchain, need) is None]:
+        return min(usable, key=rank)
+    raise _none_fits(toolchains, need)
+
+
+def verdicts(toolchains: Sequence[Toolchain], need: Need) -> list[tuple[Toolchain, str | None]]:
+    """Each toolchain with the reason that it is passed over, which is None for the chosen one."""
+    reasons = [why_not(toolchain, need) for toolchain in toolchains]
+    chosen = choose(toolchains, need) if None in reasons else None
+    preferred = chosen and f"{chosen} ({chosen.origin}) is preferred"
+    return [
+        (toolchain, None if toolchain is chosen else reason or preferred)
+        for toolchain, reason in zip(toolchains, reasons, strict=True)
+    ]
+
+
+def first_release(arch: Arch) -> Cuda | None:
+    if arch.capability not in _FIRST_RELEASE:
+        return None
+    first = parse_cuda(_FIRST_RELEASE[arch.capability])
+    return max(first, _FIRST_WITH_FAMILIES) if arch.suffix == "f" else first
+
+
+def _none_fits(toolchains: Sequence[Toolchain], need: Need) -> BuildError:
+    wanted = f"no CUDA {need.cuda} compiler" if need.cuda else "no CUDA compiler"
+    message = f"{wanted} can build a {need.kind} for {need.host or need.arch}"
+    first = first_release(need.arch) if need.arch else None
+    too_old = first and any(not t.problem and t.cuda < first for t in toolchains)
+    if first and (need.cuda < first if need.cuda else too_old):
+        message += f"; {need.arch} needs CUDA {first} or newer"
+    reasons = [f"\n  {t} at {t.path}: {why_not(t, need)}" for t in toolchains]
+    hint = f"run `kernelpkg toolchain install {_advised(need, first, toolchains)}`"
+    if any(t.compiler == "nvcc" and "g++" in (t.problem or "") for t in toolchains):
+        hint = f"install a g++ that nvcc supports, or {hint}"
+    return BuildError(
+        message + ("".join(reasons) or ": none was found"), f"{hint}, or set CUDA_HOME to a toolkit"
+    )
+
+
+def _advised(need: Need, first: Cuda | None, toolchains: Iterable[Toolchain]) -> Cuda:
+    host = need.host
+    ceiling = host and (host.cuda or host.driver_cuda)
+    release = need.cuda or (host and host.cuda) or _USUAL
+    if not need.cuda and host and why_not_cuda(need.kind, release, host):
+        release = min(ceiling or _LAST_OF_12, _LAST_OF_12)
+    oldest = [min(t.archs) for t in toolchains if t.archs and t.cuda >= release]
+    if need.arch and oldest and need.arch < min(oldest):
+        return _LAST_OF_12  # CUDA 13 dropped the GPUs before Turing
+    return max(release, first or release)
