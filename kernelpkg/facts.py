@@ -4,9 +4,11 @@ cpu, glibc, glibcxx, cxxabi, tvm-ffi    what a `library` was built against
 cuda                                    the CUDA runtime of this Python's torch
 python                                  as in 3.12
 package:NAME                            the version of an installed distribution
+sources:NAME                            a hash of the kernel sources in an installed package
 """
 
 import functools
+import hashlib
 import os
 import re
 import sys
@@ -14,6 +16,8 @@ from importlib.machinery import PathFinder
 
 from kernelpkg.files import list_folder
 from kernelpkg.model.host import version_tuple
+
+_SOURCES = (".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".jinja", ".py")  # the DSLs are Python
 
 
 def lookup(name: str) -> str | None:
@@ -32,6 +36,8 @@ def lookup(name: str) -> str | None:
             return package_version("apache-tvm-ffi")
         case "package", ":", package:
             return package_version(package)
+        case "sources", ":", package if package.isidentifier():
+            return _sources_hash(package)
     return None
 
 
@@ -69,6 +75,23 @@ def mapped_file(soname: str) -> str | None:
     except OSError:
         return None
     return match[1] if match else None
+
+
+@functools.cache
+def _sources_hash(package: str) -> str | None:
+    """A patched package keeps its version, so results that were tuned with it need this too."""
+    if (top := package_folder(package)) is None:
+        return None
+    digest = hashlib.sha256()
+    paths = (f"{at}/{name}" for at, _, names in os.walk(top, followlinks=True) for name in names)
+    for path in sorted(path for path in paths if path.endswith(_SOURCES)):
+        try:
+            with open(path, "rb") as file:
+                content = hashlib.sha256(file.read()).digest()
+        except OSError:
+            return None
+        digest.update(os.fsencode(path[len(top) :]) + b"\0" + content)
+    return digest.hexdigest()[:16]
 
 
 def _glibc() -> str | None:

@@ -27,7 +27,7 @@ class Gate:
     def __init__(
         self, name: str, source: Acquisition | KernelpkgError, auto: bool, device: int | None = None
     ) -> None:
-        """`source` is an error where acquiring failed outright. `device` None is the current one."""
+        """`source` is an error if acquiring failed outright. No `device` means the current one."""
         self.name = name
         self.auto = auto
         self.is_open = False

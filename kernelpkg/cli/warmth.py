@@ -1,0 +1,103 @@
+"""The report that ends `kernelpkg run`: what was served, and what was still compiled or tuned."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from kernelpkg import log
+from kernelpkg.cache.layers import Cache, walk_entries
+from kernelpkg.cli.output import plain, print_error, print_json
+from kernelpkg.errors import MissError
+from kernelpkg.integrations.caches.session import Usage
+from kernelpkg.integrations.flashinfer.journal import Event
+from kernelpkg.model.codec import Json
+
+
+class Builds:
+    """The command's own misses in `kernelpkg.get()`, which show as new jobs and new bundles."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._before = self._traces()
+
+    def added_to(self, events: Sequence[Event]) -> list[Event]:
+        names = {name for name, _ in self._traces() - self._before} - {e.name for e in events}
+        missed = (Event(name, "compiled", "it was not in the cache") for name in names)
+        return sorted([*events, *missed])
+
+    def _traces(self) -> set[tuple[str, object]]:
+        traces: set[tuple[str, object]] = set()
+        for layer in self._cache.own_layers:
+            for claim in layer.glob("jobs/*/*.claim"):  # first, as a job ends in a bundle
+                with suppress(OSError, ValueError, KeyError):
+                    request = json.loads(claim.with_name("request.json").read_bytes())
+                    traces.add((request["name"], claim))
+            traces.update(walk_entries(layer))
+        return traces
+
+
+def report(
+    caches: Sequence[Usage],
+    modules: Sequence[Event],
+    unused: Mapping[str, str],
+    status: int,
+    require_warm: bool,
+    as_json: bool,
+) -> bool:
+    """Print it, to stderr unless it is JSON. Returns whether the run is as warm as required."""
+    cold = [usage.tool.name for usage in caches if usage.added]
+    cold += [event.name for event in modules if event.outcome != "served"]
+    passed = not (cold and require_warm)
+    if as_json:
+        print_json(
+            {
+                "ok": passed and not status,
+                "status": status,
+                "warm": not cold,
+                "caches": list(map(_to_json, caches)),
+                "modules": [event._asdict() for event in modules],
+                "unused": dict(unused),
+            }
+        )
+    else:
+        lines = [*map(_describe, caches)]
+        lines += (
+            f"{e.name}: {e.outcome}" + (f" ({e.reason})" if e.reason else "") for e in modules
+        )
+        verdict = f"not warm: {', '.join(cold)}" if cold else "warm: nothing was compiled or tuned"
+        log.info(plain("\n  ".join([verdict, *lines])))
+    if not passed:
+        print_error(
+            MissError(
+                f"the start was not warm: {', '.join(cold)}",
+                "`kernelpkg record` the command again, and give `run` the result",
+            )
+        )
+    return passed
+
+
+def _work(usage: Usage) -> str:
+    return (
+        "tuned" if usage.tool.is_tuning else "fetched" if usage.tool.recognised_by else "compiled"
+    )
+
+
+def _to_json(usage: Usage) -> Json:
+    return {
+        "name": usage.tool.name,
+        "seeded": usage.seeded,
+        "served": usage.served,
+        "added": usage.added,
+        "moved_to": list(map(str, usage.moved_to)),
+    }
+
+
+def _describe(usage: Usage) -> str:
+    served = "" if usage.served is None else f", {usage.served} served"
+    line = f"{usage.tool.name}: {usage.seeded} seeded{served}, {len(usage.added)} {_work(usage)}"
+    if usage.moved_to:
+        line += (
+            f" (the command chose the folder {usage.moved_to[0]}; "
+            f"set {usage.tool.variable} to that, and it is seeded)"
+        )
+    return line
