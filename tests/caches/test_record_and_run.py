@@ -1,0 +1,212 @@
+"""`record` and `run` around a small program that keeps files as the real tools do."""
+
+import json
+import os
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.support.bundles import snapshot, write_module
+from tests.support.program import kernelpkg
+
+# For each VARIABLE:PATH, prints the file's content, after making the file if it is not there.
+TOOL = """
+import os, pathlib, sys
+for argument in sys.argv[1:]:
+    variable, _, path = argument.partition(":")
+    if "=" in variable:
+        os.environ.update([variable.split("=")])
+        continue
+    file = pathlib.Path(os.environ.get(variable) or os.environ["HOME"], path)
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(os.environ.get("CONTENT", "made now"))
+        file.with_name(file.name + ".lock").touch()
+    print(file.read_text())
+"""
+GEMM = "DG_JIT_CACHE_DIR:cache/kernel.gemm.1/kernel.cubin"
+OTHER_GEMM = "DG_JIT_CACHE_DIR:cache/kernel.gemm.2/kernel.cubin"
+TUNED = "FLASHINFER_AUTOTUNE_CACHE_DIR:v2/e/entries/op.json"
+EVERY_CACHE = {
+    "triton": "TRITON_CACHE_DIR:KEY/add.cubin",
+    "triton-autotune": "TRITON_CACHE_DIR:KEY2/add.autotune.json",
+    "deepgemm": GEMM,
+    "trtllm-deepgemm": "TRTLLM_DG_CACHE_DIR:cache/gemm_1_2/nvcc_kernel.cubin",
+    "cute-dsl": "CUTE_DSL_CACHE_DIR:cute_dsl_1.mlir",
+    "flashinfer-cute-dsl": (
+        "FLASHINFER_WORKSPACE_BASE:.cache/flashinfer/0.7.2/90a/cached_ops/norm_sm90a_cute_dsl/k.o"
+    ),
+    "flashinfer-autotune": TUNED,
+    "flashinfer-calibration": "FLASHINFER_AUTOTUNE_DIR:sparse_mla.json",
+    "kernelpkg-tuning": "KERNELPKG_TUNING_FOLDER:topk/a/b/c/d.json",
+}
+
+
+def tool(*arguments):
+    return "--", sys.executable, "-c", TOOL, *arguments
+
+
+def record(*files, **options):
+    env = {"CONTENT": "recorded"} | options.pop("env", {})
+    return kernelpkg("record", "-o", "recorded", *tool(*files), env=env, **options)
+
+
+def run(*arguments, **options):
+    """The report, and what the command printed."""
+    result = kernelpkg("run", "--json", *arguments, **options)
+    return json.loads(result.stdout), result.stderr
+
+
+def manifest(name):
+    return tomllib.loads(Path(f"recorded/caches~{name}/module.toml").read_text())
+
+
+def install(package, version):
+    Path(f"site/{package}-{version}.dist-info").mkdir(parents=True)
+    return {"PYTHONPATH": os.pathsep.join([os.path.abspath("site"), *sys.path])}
+
+
+def test_every_cache_is_recorded_published_locked_and_served_on_another_machine(tmp_path, cache):
+    record(*EVERY_CACHE.values())
+    assert sorted(os.listdir("recorded")) == sorted(f"caches~{name}" for name in EVERY_CACHE)
+    assert not list(Path("recorded").rglob("*.lock"))
+    kernelpkg("build", "recorded", "--publish", "registry")
+    kernelpkg("lock", "recorded", "--registry", "registry", "-o", "kernels.lock")
+    for folder in ("recorded", cache, "home/.cache"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+    flags = "--lock", "kernels.lock", "--registry", "registry", "--shipped-tuning"
+    report, printed = run(*flags, "--require-warm", *tool(*EVERY_CACHE.values()))
+    assert printed.count("recorded\n") == len(EVERY_CACHE)
+    assert report["warm"]
+    assert {c["name"]: c["seeded"] for c in report["caches"]} == dict.fromkeys(EVERY_CACHE, 1)
+    assert not os.listdir("tmpdir")
+
+
+def test_the_report_tells_served_from_compiled_and_can_fail_ci(cache):
+    record(GEMM, "DG_JIT_CACHE_DIR:cache/kernel.unused/kernel.cubin")
+    result = kernelpkg("run", "recorded", *tool(GEMM, OTHER_GEMM))
+    assert result.stdout == "recorded\nmade now\n"
+    assert "not warm: deepgemm" in result.stderr
+    report, _ = run("recorded", "--require-warm", *tool(GEMM, OTHER_GEMM), code=1)
+    (usage,) = report["caches"]
+    assert (usage["seeded"], usage["added"]) == (2, ["cache/kernel.gemm.2"])
+    assert usage["served"] in (1, None)  # None on a noatime mount
+    assert not report["ok"] and not report["warm"]
+
+
+def test_a_command_that_writes_over_its_cache_leaves_the_bundle_whole(cache):
+    record(GEMM)
+    kernelpkg("prewarm", "recorded")
+    before = snapshot(cache / "bundles")
+    spoil = 'echo x >> "$DG_JIT_CACHE_DIR"/cache/kernel.gemm.1/kernel.cubin'
+    assert not run("recorded", "--", "sh", "-c", spoil)[0]["warm"]
+    assert snapshot(cache / "bundles") == before
+
+
+def test_a_users_folder_is_used_and_only_added_to():
+    (own := Path("own/cache/kernel.gemm.1")).mkdir(parents=True)
+    (own / "kernel.cubin").write_text("the user's")
+    env = {"DG_JIT_CACHE_DIR": "own"}
+    record(GEMM, "DG_JIT_CACHE_DIR:cache/kernel.gemm.1/kernel.cu", OTHER_GEMM, env=env)
+    assert list(snapshot(Path("own"))) == ["cache/kernel.gemm.1/kernel.cubin"]
+    result = kernelpkg("run", "recorded", "--require-warm", *tool(GEMM, OTHER_GEMM), env=env)
+    assert result.stdout == "the user's\nrecorded\n"
+    assert sorted(snapshot(Path("own"))) == [GEMM[17:], OTHER_GEMM[17:]]
+
+
+def test_a_command_that_chooses_its_own_folder_is_followed():
+    record("DG_JIT_CACHE_DIR=first", GEMM)
+    report, _ = run("recorded", *tool("DG_JIT_CACHE_DIR=second", GEMM))
+    assert not report["warm"]
+    assert report["caches"][0]["moved_to"] == [os.path.abspath("second")]
+    env = {"DG_JIT_CACHE_DIR": "third"}
+    assert run("recorded", *tool("DG_JIT_CACHE_DIR=third", GEMM), env=env)[0]["warm"]
+
+
+def test_another_library_version_is_a_cold_start_or_an_error():
+    record(GEMM, env=install("deep_gemm", "2.1"))
+    assert manifest("deepgemm")["requires"]["package:deep-gemm"] == "2.1"
+    shutil.rmtree("site")
+    env = install("deep_gemm", "2.2")
+    reason = "needs package:deep-gemm 2.1, and this host has 2.2"
+    report, printed = run("recorded", *tool(GEMM), env=env)
+    assert report["unused"] == {"caches/deepgemm": reason}
+    assert "made now" in printed and reason in printed
+    refused = kernelpkg(
+        "run", "recorded", *tool(GEMM), env=env | {"KERNELPKG_ON_MISS": "error"}, code=1
+    )
+    assert reason in refused.stderr and not refused.stdout
+
+
+def test_a_gpu_that_could_run_the_binaries_but_would_not_look_for_them_is_a_mismatch():
+    record(GEMM, env={"KERNELPKG_ARCH": "8.0"})
+    report, _ = run("recorded", "--arch", "8.6", "--", "true")
+    assert report["unused"] == {"caches/deepgemm": "needs capability 8.0, and this host has 8.6"}
+
+
+def test_tuning_is_bound_to_the_gpu_model_and_the_tuned_sources():
+    env = install("flashinfer_python", "0.7.2")
+    (package := Path("site/flashinfer")).mkdir()
+    (package / "__init__.py").touch()
+    (package / "gemm.cuh").write_text("one")
+    record(TUNED, env=env)
+    arguments = "recorded", "--shipped-tuning", "--", "true"
+    (reason,) = run(*arguments, env=env | {"KERNELPKG_GPU": "NVIDIA H100"})[0]["unused"].values()
+    assert reason == "needs gpu NVIDIA H200, and this host has NVIDIA H100"
+    (package / "gemm.cuh").write_text("two")
+    (reason,) = run(*arguments, env=env)[0]["unused"].values()
+    assert reason.startswith("needs sources:flashinfer")
+    unknown = record(TUNED, env={"KERNELPKG_GPU": None}, code=1)
+    assert "KERNELPKG_GPU" in unknown.stderr
+
+
+def test_shipped_tuning_is_a_choice_and_local_results_outrank_it():
+    record(TUNED)
+    assert kernelpkg("run", "recorded", "--shipped-tuning", *tool(TUNED)).stdout == "recorded\n"
+    report, printed = run("recorded", *tool(TUNED), env={"CONTENT": "local"})
+    assert "local\n" in printed and not report["warm"]
+    assert "--shipped-tuning" in report["unused"]["caches/flashinfer-autotune"]
+    again = kernelpkg("run", "recorded", "--shipped-tuning", "--require-warm", *tool(TUNED))
+    assert again.stdout == "local\n"
+
+
+def test_a_module_that_the_command_had_to_build_is_not_warm():
+    write_module("data")
+    command = "--", sys.executable, "-c", "import kernelpkg; kernelpkg.get('data').wait()"
+    assert [event["name"] for event in run(*command)[0]["modules"]] == ["data"]
+    assert run(*command)[0]["warm"]
+
+
+def test_recording_again_replaces_a_recording_and_nothing_else():
+    record(GEMM)
+    first = manifest("deepgemm")["version"]
+    record(OTHER_GEMM)
+    assert manifest("deepgemm")["version"] != first
+    before = snapshot(Path("recorded"))
+    assert list(before) == [
+        "caches~deepgemm/module.toml",
+        f"caches~deepgemm/files/{OTHER_GEMM[17:]}",
+    ]
+    failing = 'touch "$DG_JIT_CACHE_DIR"/half; exit 3'
+    kernelpkg("record", "-o", "recorded", "--", "sh", "-c", failing, code=3)
+    assert snapshot(Path("recorded")) == before
+    Path("recorded/caches~deepgemm/module.toml").write_text("# mine")
+    assert "is in the way" in record(GEMM, code=1).stderr
+
+
+@pytest.mark.parametrize("prefix", ["", "flashinfer_cubin/cubins/"])
+def test_prebuilt_cubins_are_served_in_a_folder_that_can_be_written(prefix, cache):
+    artifact = "a" * 40 + "/fmha"
+    names = f"{artifact}/checksums.txt", f"{artifact}/include/meta.h", f"{artifact}/k.cubin"
+    write_module("wheel", "nvidia", files={prefix + name: b"prebuilt" for name in names})
+    script = f"""cd "$FLASHINFER_CUBIN_DIR" && cat {" ".join(names)}
+        echo " $FLASHINFER_NO_DOWNLOAD"
+        mkdir flashinfer && ln -s "$PWD/{artifact}/include" flashinfer/export && touch link.lock"""
+    command = "wheel", "--require-warm", "--", "sh", "-ec", script
+    result = kernelpkg("run", *command, env={"KERNELPKG_OFFLINE": 1})
+    assert result.stdout == "prebuilt" * 3 + " 1\n"
+    kernelpkg("verify")
