@@ -58,7 +58,7 @@ class Checkout:
         for ref in seen.files if self._copies else ():
             if os.path.realpath(self.view.locate(ref)) in self._copies:
                 raise BuildError(
-                    f"{ref} is patched, but is included by its absolute path, which is the original",
+                    f"{ref} is patched, but its absolute path includes the original",
                     "include it by a relative path",
                 )
 

@@ -81,7 +81,7 @@ class ToRegistry:
 
 
 def _unfit(cell: Cell, bundle: Bundle) -> str | None:
-    """Why the cell's host could not use `bundle`. With no host, only a library must suit this one."""
+    """Why the cell's host cannot use `bundle`. With no host, a library must suit this machine."""
     if cell.host:
         return why_not(bundle.kind, bundle.target, bundle.requires, cell.host)
     if bundle.kind == "library" and cell.target.arch:

@@ -150,6 +150,6 @@ def _worth_copying(folder: str) -> Iterator[str]:
         return
     for name in names:
         path = f"{folder}/{name}"
-        if not name.startswith(".") and not name.endswith(_NEVER_INCLUDED):
-            if not os.path.isfile(path) or os.path.getsize(path) <= _LARGEST_UNNAMED:
-                yield path
+        is_large = os.path.isfile(path) and os.path.getsize(path) > _LARGEST_UNNAMED
+        if not (is_large or name.startswith(".") or name.endswith(_NEVER_INCLUDED)):
+            yield path

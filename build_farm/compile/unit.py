@@ -15,6 +15,8 @@ from kernelpkg.model.identity import Inputs
 from kernelpkg.model.manifest import Manifest
 
 _HOST_SUFFIXES = (".cc", ".cpp", ".cxx", ".c")
+# The same machine code, packed a little less tightly: `size` can take a sixth of a unit's time.
+_QUICKER = {"--compress-mode=size": "--compress-mode=balance"}
 
 
 class Unit(NamedTuple):
@@ -68,6 +70,7 @@ def units_of(manifest: Manifest, arch: Arch) -> Iterator[Unit]:
         elif manifest.kind == "cubin" or source.endswith(".cu"):
             form = "cubin" if manifest.kind == "cubin" else "cuda"
             flags = targets.with_arch(manifest.source_flags.get(source, manifest.flags), arch)
+            flags = tuple(_QUICKER.get(flag, flag) for flag in flags)
         else:
             raise InputError(
                 f"cannot tell how to compile {source}",

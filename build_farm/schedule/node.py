@@ -1,4 +1,4 @@
-"""A machine that runs tasks. This one is the default; `cluster` gives the nodes of a Ray cluster."""
+"""A machine that runs tasks. This one is the default; `cluster` has the others."""
 
 import asyncio
 from collections.abc import Sequence

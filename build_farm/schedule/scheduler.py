@@ -33,7 +33,7 @@ class WithdrawnError(Exception):
 
 @dataclass(eq=False)
 class Job:
-    """`work` is a function so that a waiting job holds no large data. It takes the memory granted."""
+    """`work` takes the memory granted. It is a function so that a waiting job holds little."""
 
     cell: str
     name: str

@@ -44,7 +44,7 @@ def find_toolchains(cache: Cache) -> list[Toolchain]:
 
 
 def survey(cache: Cache, host: Host | None = None) -> list[tuple[Toolchain, str | None]]:
-    """Every compiler, with why it would not build a cubin for `host`; None for the one that would."""
+    """Every compiler, with why it is not the one to build a cubin for `host`, or None."""
     return verdicts(find_toolchains(cache), Need(arch=host.arch if host else None, host=host))
 
 
