@@ -13,11 +13,17 @@ from kernelpkg.errors import LaunchError
 from kernelpkg.model.signature import TYPE_CODES, Param, Signature, format_signature
 from kernelpkg.runtime.driver import Shape
 
-MOST_BLOCKS = 2**31 - 1
-MOST_THREADS = 1024
-MOST_SHARED_BYTES = 2**31 - 1  # what the driver can be asked for; it knows the device's limit
+_MOST_BLOCKS = 2**31 - 1
+_MOST_BLOCKS_YZ = 65535
+_MOST_THREADS = 1024
+_MOST_THREADS_Z = 64
+_MOST_SHARED_BYTES = 2**31 - 1  # what the driver can be asked for; it knows the device's limit
 
-_LIMITS = {"grid": (MOST_BLOCKS, 65535, 65535), "block": (MOST_THREADS, MOST_THREADS, 64)}
+_LIMITS = {
+    "grid": (_MOST_BLOCKS, _MOST_BLOCKS_YZ, _MOST_BLOCKS_YZ),
+    "block": (_MOST_THREADS, _MOST_THREADS, _MOST_THREADS_Z),
+}
+_PADDING = {1: (1, 1), 2: (1,), 3: ()}
 _SLOT = 8
 _HOW_TO_LAUNCH = "write kernel[grid, block](...) or kernel[grid, block, shared_bytes](...)"
 
@@ -89,18 +95,39 @@ def check_values(name: str, signature: Signature, arguments: Sequence[Any]) -> N
             raise _refusal(name, signature, param, "needs a dense tensor") from None
 
 
+def plain_shape(index: Any) -> Shape | None:
+    """`shape_of` at a fraction of its cost, for good tuples and ints. None for all else."""
+    try:
+        grid, block, shared = index if len(index) == 3 else index + (0,)  # noqa: RUF005
+        a, b, c = (grid, 1, 1) if type(grid) is int else grid + _PADDING[len(grid)]
+        x, y, z = (block, 1, 1) if type(block) is int else block + _PADDING[len(block)]
+    except (TypeError, ValueError, KeyError):
+        return None
+    if (
+        type(a) is type(b) is type(c) is type(x) is type(y) is type(z) is type(shared) is int
+        and 0 <= a <= _MOST_BLOCKS
+        and 0 <= b | c <= _MOST_BLOCKS_YZ
+        and x > 0
+        and 0 < z <= _MOST_THREADS_Z
+        and 0 < x * y * z <= _MOST_THREADS
+        and 0 <= shared <= _MOST_SHARED_BYTES
+    ):
+        return a, b, c, x, y, z, shared
+    return None
+
+
 def shape_of(name: str, index: object) -> Shape:
     """Read what stands between the brackets of `kernel[grid, block, shared_bytes]`."""
     if not isinstance(index, tuple) or len(index) not in (2, 3):
         raise LaunchError(f"cannot launch {name}[{index!r}]", _HOW_TO_LAUNCH)
     grid, block, shared = (*index, 0)[:3]
     x, y, z = _dimensions(name, "block", block)
-    if x * y * z > MOST_THREADS:
+    if x * y * z > _MOST_THREADS:
         raise LaunchError(
             f"{name}: a block of {x * y * z} threads is too large",
-            f"use at most {MOST_THREADS} threads",
+            f"use at most {_MOST_THREADS} threads",
         )
-    if not isinstance(shared, numbers.Integral) or not 0 <= int(shared) <= MOST_SHARED_BYTES:
+    if not isinstance(shared, numbers.Integral) or not 0 <= int(shared) <= _MOST_SHARED_BYTES:
         raise LaunchError(f"{name}: shared_bytes cannot be {shared!r}", "give a number of bytes")
     return *_dimensions(name, "grid", grid), x, y, z, int(shared)
 

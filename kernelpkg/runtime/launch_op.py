@@ -7,13 +7,15 @@ them all. When the graph runs, the operator makes the ordinary launch, with its 
 import itertools
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from kernelpkg.errors import LaunchError
 
-_kernels: dict[int, Any] = {}  # a compiled graph holds only a number, so these are kept for good
+_kernels: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_in_graphs: set[object] = set()  # a graph holds only a kernel's number, so these are kept for good
 _numbers = itertools.count()
 
 
@@ -59,6 +61,11 @@ def _run(
     _kernels[kernel][index](*[next(sources[letter]) for letter in order])
 
 
+def _keep(kernel: int, *_arguments: object) -> None:
+    """Runs in place of a launch while a graph is traced."""
+    _in_graphs.add(_kernels[kernel])
+
+
 _library = torch.library.Library("kernelpkg", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define(  # type: ignore[no-untyped-call]
     "launch(int kernel, SymInt[] grid, SymInt[] block, SymInt shared, str order, "
@@ -67,4 +74,4 @@ _library.define(  # type: ignore[no-untyped-call]
     tags=[getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)],
 )
 _library.impl("launch", _run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-torch.library.register_fake("kernelpkg::launch", lambda *_arguments: None, lib=_library)
+torch.library.register_fake("kernelpkg::launch", _keep, lib=_library)

@@ -18,14 +18,12 @@ from kernelpkg.model.typed import nearest
 from kernelpkg.runtime import driver, launch_op
 from kernelpkg.runtime.acquire import Acquisition
 from kernelpkg.runtime.arguments import (
-    MOST_BLOCKS,
-    MOST_SHARED_BYTES,
-    MOST_THREADS,
     Layout,
     Params,
     check_values,
     layout_of,
     packer,
+    plain_shape,
     shape_of,
 )
 from kernelpkg.runtime.driver import Function, Shape
@@ -82,15 +80,8 @@ class Kernel:
     def __getitem__(self, index: Any) -> Launch:
         if is_dynamo_compiling():
             return functools.partial(launch_op.record, self._number, index)
-        if type(index) is tuple and 2 <= len(index) <= 3:
-            grid, block, shared = index if len(index) == 3 else (*index, 0)
-            if (
-                type(grid) is type(block) is type(shared) is int
-                and 0 <= grid <= MOST_BLOCKS
-                and 0 < block <= MOST_THREADS
-                and 0 <= shared <= MOST_SHARED_BYTES
-            ):
-                return functools.partial(self._launch, (grid, 1, 1, block, 1, 1, shared))
+        if shape := plain_shape(index):
+            return functools.partial(self._launch, shape)
         if launch_op.is_symbolic(index):
             return functools.partial(launch_op.record, self._number, index)
         return functools.partial(self._launch, shape_of(self._name, index))

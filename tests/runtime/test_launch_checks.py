@@ -59,6 +59,8 @@ def test_a_bad_argument_is_named(probes, name, value, fault):
         (((1, 65536), 32), "the grid cannot be"),
         (((1, 1, 1, 1), 32), "the grid cannot be"),
         ((1, 0), "the block cannot be 0"),
+        ((1, (-2, -2)), "the block cannot be"),
+        ((1, ()), "the block cannot be"),
         ((1, 2048), "the block cannot be 2048"),
         ((1, (64, 32)), "2048 threads"),
         ((1, 32, -1), "shared_bytes cannot be -1"),
