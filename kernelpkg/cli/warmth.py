@@ -65,6 +65,7 @@ def report(
             f"{e.name}: {e.outcome}" + (f" ({e.reason})" if e.reason else "") for e in modules
         )
         verdict = f"not warm: {', '.join(cold)}" if cold else "warm: nothing was compiled or tuned"
+        verdict += f" (the command exited with {status})" if status else ""
         log.info(plain("\n  ".join([verdict, *lines])))
     if not passed:
         print_error(

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import textwrap
 import tomllib
 from pathlib import Path
 
@@ -174,6 +175,27 @@ def test_shipped_tuning_is_a_choice_and_local_results_outrank_it():
     assert again.stdout == "local\n"
 
 
+def test_the_built_in_ops_results_travel_in_a_recording():
+    script = """
+        import sys
+        from kernelpkg.model.bundle import seal
+        from kernelpkg.model.host import Target
+        from kernelpkg.runtime.tuning import tune_with
+        from kernelpkg.runtime.tuning_store import Device, Store
+        from kernelpkg.settings import load_settings
+
+        bundle = seal("op", {"kind": "cubin"}, Target(), {})
+        store = Store(load_settings(), bundle, Device("H200", sys.argv[1]), "key")
+        tune_with(store, {1: ["only"]}, lambda *_: {"only": 1.0})
+    """
+    on = "--", sys.executable, "-c", textwrap.dedent(script)
+    assert [run(*on, "first GPU")[0]["warm"] for _ in range(2)] == [False, True]
+    kernelpkg("record", "-o", "recorded", *on, "first GPU")  # a hit is recorded too
+    elsewhere = {"KERNELPKG_CACHE": "elsewhere"}
+    assert run("recorded", "--shipped-tuning", *on, "second GPU", env=elsewhere)[0]["warm"]
+    assert not run("recorded", *on, "second GPU", env=elsewhere)[0]["warm"]
+
+
 def test_a_module_that_the_command_had_to_build_is_not_warm():
     write_module("data")
     command = "--", sys.executable, "-c", "import kernelpkg; kernelpkg.get('data').wait()"
@@ -205,8 +227,9 @@ def test_prebuilt_cubins_are_served_in_a_folder_that_can_be_written(prefix, cach
     write_module("wheel", "nvidia", files={prefix + name: b"prebuilt" for name in names})
     script = f"""cd "$FLASHINFER_CUBIN_DIR" && cat {" ".join(names)}
         echo " $FLASHINFER_NO_DOWNLOAD"
-        mkdir flashinfer && ln -s "$PWD/{artifact}/include" flashinfer/export && touch link.lock"""
-    command = "wheel", "--require-warm", "--", "sh", "-ec", script
-    result = kernelpkg("run", *command, env={"KERNELPKG_OFFLINE": 1})
+        mkdir flashinfer && ln -s "$PWD/{artifact}/include" flashinfer/export && touch link.lock
+        echo edited >> {names[2]}"""
+    result = kernelpkg("run", "wheel", "--", "sh", "-ec", script, env={"KERNELPKG_OFFLINE": 1})
+    assert "flashinfer-cubin: 3 seeded, 1 fetched" in result.stderr
     assert result.stdout == "prebuilt" * 3 + " 1\n"
     kernelpkg("verify")

@@ -108,12 +108,8 @@ def copy(tool: Tool, source: Path, target: Path, final: str) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if re.fullmatch(tool.relocated, final):
         target.write_bytes(tool.relocate(source.read_bytes(), final))
-        return
-    if tool.recognised_by and source.suffix == ".cubin":
-        with suppress(OSError):  # there are gigabytes, and a download replaces but never edits
-            os.link(source, target)
-            return
-    shutil.copyfile(source, target)
+    else:
+        shutil.copyfile(source, target)  # not a link: a tool that edits it must not edit a bundle
 
 
 def _age(path: Path) -> None:
