@@ -15,7 +15,7 @@ _EM_CUDA = 190
 _CPUS = {62: "x86_64", 183: "aarch64", 21: "ppc64le"}
 _SHT_DYNAMIC, _SHT_NOTE, _SHT_DYNSYM, _SHT_VERNEED = 6, 7, 11, 0x6FFFFFFE
 _DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
-_ABI7_SUFFIX_A = 0x800
+_SUFFIX_A = {7: 0x800, 8: 0x8}  # a bit of the flags, by the ABI's version
 _LONGEST_NAME = 1 << 16
 _MOST_VERSIONS = 1000
 
@@ -61,7 +61,7 @@ def cubin_arch(image: bytes) -> Arch:
         number = (flags >> 8 if abi == 8 else flags) & 0xFF
         if number < 10:
             raise ValueError("it names no GPU")
-    suffix = "a" if abi < 8 and flags & _ABI7_SUFFIX_A else _noted_suffix(image, number)
+    suffix = "a" if flags & _SUFFIX_A.get(abi, 0) else _noted_suffix(image, number)
     return Arch(*divmod(number, 10), suffix)
 
 

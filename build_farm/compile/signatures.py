@@ -16,8 +16,12 @@ from kernelpkg.model.codec import Json
 from kernelpkg.model.signature import TYPE_CODES, Signature, format_signature
 
 # A compiled parameter is one of the manifest's types, or one of these.
-UNSURE = {"b32": ("i32", "u32", "f32"), "b64": ("ptr", "i64", "u64", "f64")}
-UNSURE |= {"ptr or i64": ("ptr", "i64", "u64"), "i8": ("bool",)}
+_UNSURE = {
+    "i8": ("bool",),
+    "b32": ("i32", "u32", "f32"),
+    "b64": ("i64", "u64", "f64", "ptr"),
+    "i64 or ptr": ("i64", "u64", "ptr"),
+}
 
 _ENTRY = re.compile(r"^(?:\.\w+ )*\.entry (\w+)\s*(?:\((.*?)\))?(.*?)^}", re.M | re.S)
 _PARAM = re.compile(r"\.param (?:\.align (\d+) )?\.([a-z])(\d+)( \.ptr)?.*?(\w+)(?:\[(\d+)\])?\s*$")
@@ -65,6 +69,11 @@ def place_kernels(declared: Mapping[str, Signature], cubins: Mapping[str, Json])
     return places
 
 
+def declarable(compiled: str) -> str | None:
+    """The manifest's type for a compiled parameter, if it has one."""
+    return compiled if compiled in TYPE_CODES else _UNSURE.get(compiled, (None,))[0]
+
+
 def _check(name: str, signature: Signature, compiled: Sequence[str]) -> None:
     if len(signature) != len(compiled):
         problem = f"{len(signature)} parameters, and was compiled with {len(compiled)}"
@@ -83,7 +92,7 @@ def _check(name: str, signature: Signature, compiled: Sequence[str]) -> None:
 
 
 def _fits(declared: str, compiled: str) -> bool:
-    return declared in UNSURE.get(compiled, (compiled,)) or {declared, compiled} in _SAME_BITS
+    return declared in _UNSURE.get(compiled, (compiled,)) or {declared, compiled} in _SAME_BITS
 
 
 def _not_compiled(name: str, symbols: list[str]) -> BuildError:
@@ -109,7 +118,7 @@ def _ptx_type(declaration: str, body: str) -> str:
     loaded = re.search(rf"ld\.param\.\w+\s+(%\w+), \[{name}\]", body)
     if is_pointer or (loaded and re.search(rf"cvta\.to\.global\.u64\s+%\w+, {loaded[1]};", body)):
         return "ptr"
-    return "b64" if letter == "b" else "ptr or i64"
+    return "b64" if letter == "b" else "i64 or ptr"
 
 
 def _cxx_type(text: str) -> str | None:

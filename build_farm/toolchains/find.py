@@ -48,6 +48,11 @@ def survey(cache: Cache, host: Host | None = None) -> list[tuple[Toolchain, str 
     return verdicts(find_toolchains(cache), Need(arch=host.arch if host else None, host=host))
 
 
+def homes_in(installed: str | Path) -> list[str]:
+    """Where nvcc's `bin` may be, in a conda prefix or in a folder of wheels."""
+    return [str(installed), *_newest_first(installed, "nvidia/cu[0-9]*")]
+
+
 def _homes(cache: Cache) -> Iterator[tuple[str, str]]:
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         yield "CUDA_HOME", os.path.abspath(home)
@@ -55,7 +60,7 @@ def _homes(cache: Cache) -> Iterator[tuple[str, str]]:
         yield "PATH", os.path.abspath(nvcc)
     for layer in cache.layers:
         for home in _newest_first(layer, f"{INSTALLED}/[0-9]*"):
-            yield from (("installed", h) for h in (home, *_newest_first(home, "nvidia/cu[0-9]*")))
+            yield from (("installed", h) for h in homes_in(home))
     for folder in _wheel_folders(tuple(sys.path)):
         yield "pip", folder
     for prefix in dict.fromkeys(filter(None, (os.environ.get("CONDA_PREFIX"), sys.prefix))):

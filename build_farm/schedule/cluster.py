@@ -1,0 +1,178 @@
+"""The nodes of a Ray cluster, as the scheduler sees them.
+
+The driver places every task itself, since only it knows the order and each unit's memory. Ray
+carries the task there, and keeps it from oversubscribing a cluster that others use too.
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
+
+import zstandard
+
+import kernelpkg
+from build_farm.checkout import Checkout
+from build_farm.compile.bench import Outcome, Usage
+from build_farm.compile.failure import Failure
+from build_farm.schedule import remote
+from build_farm.schedule.node import NodeLostError, Work
+from build_farm.schedule.resources import Resources
+from kernelpkg import log
+from kernelpkg.errors import BuildError, HostError, InputError, KernelpkgError
+from kernelpkg.model import codec
+from kernelpkg.model.refs import Roots
+from kernelpkg.settings import Settings
+from kernelpkg.sources.hashing import hash_source
+
+try:
+    import ray
+    from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as error:
+    raise HostError(f"--ray needs Ray: {error}", "run `pip install 'kernelpkg[ray]'`") from None
+
+_START_SECONDS = 120
+_CLOSE_SECONDS = 10
+_CHECK = "check the address with `ray status --address ADDRESS`"
+_perform = ray.remote(num_cpus=1, max_retries=0)(remote.perform)
+_Depot: Any = ray.remote(num_cpus=0)(remote.Depot)
+
+
+class RayNode:
+    def __init__(self, about: dict[str, Any]) -> None:
+        self.name = f"{about['NodeManagerHostname']} ({about['NodeID'][:8]})"
+        self._offered = about["Resources"]
+        self._here = NodeAffinitySchedulingStrategy(about["NodeID"], soft=False)
+        self._depot = _Depot.options(scheduling_strategy=self._here).remote()
+        self._opening = self._depot.open.remote()
+        self._sent: set[str] = set()
+        self._planted: WeakKeyDictionary[Checkout, Roots] = WeakKeyDictionary()
+        self._planting = asyncio.Lock()
+
+    def join(self, jobs: int | None) -> str | None:
+        """Wait for the node to describe itself. Gives the reason if it cannot take part."""
+        try:
+            release, self.toolchains, own, self._folder = ray.get(
+                self._opening, timeout=_START_SECONDS
+            )
+        except RayError as error:
+            return _last_line(error)
+        if release != kernelpkg.__version__:
+            return f"it has kernelpkg {release}, and the driver has {kernelpkg.__version__}"
+        cpus = int(self._offered["CPU"])
+        memory = int(self._offered.get("memory", own.memory))
+        self.resources = Resources(min(jobs or cpus, cpus), min(own.memory, memory))
+        return None
+
+    def close(self) -> Any:
+        return self._depot.close.remote()
+
+    async def perform(self, work: Work) -> Outcome:
+        toolchain = next(
+            t for t in self.toolchains if not t.problem and t.identity == work.toolchain.identity
+        )
+        try:
+            roots = await self._plant(work.checkout) if work.checkout else {}
+            task = _perform.options(scheduling_strategy=self._here)
+            outcome = await task.remote(work.task, toolchain, roots, self._folder)
+        except OutOfMemoryError:
+            return Outcome(None, Failure("memory", "Ray's memory monitor killed it"), "", Usage())
+        except RayTaskError as error:
+            raise NodeLostError(_last_line(error)) from None
+        except RayError as error:
+            try:
+                await self._depot.is_alive.remote()
+            except RayError:
+                raise NodeLostError("it has left the cluster") from None
+            return Outcome(None, Failure("memory", _last_line(error)), "", Usage())
+        if isinstance(outcome, KernelpkgError):
+            raise NodeLostError(outcome.message)
+        assert isinstance(outcome, Outcome)
+        if outcome.failure and outcome.failure.kind == "disk":
+            raise NodeLostError("its disk is full")
+        return outcome
+
+    async def _plant(self, checkout: Checkout) -> Roots:
+        async with self._planting:
+            if checkout not in self._planted:
+                digests, new = await asyncio.to_thread(self._pack, checkout)
+                self._planted[checkout] = await self._depot.plant.remote(
+                    checkout.tree, digests, new
+                )
+                self._sent.update(new)
+            return self._planted[checkout]
+
+    def _pack(self, checkout: Checkout) -> tuple[dict[str, str], dict[str, bytes]]:
+        """Modules share most of their headers, and each is sent to a node once."""
+        digests, new = {}, {}
+        for path in checkout.tree.files:
+            file = checkout.content_of(path)
+            digest = hash_source(file)
+            if digest not in self._sent and digest not in new:
+                content = b""  # if the compiler reads an unreadable file, the driver's check fails
+                with suppress(OSError):
+                    content = Path(file).read_bytes()
+                new[digest := codec.sha256(content)] = zstandard.compress(content)
+            digests[path] = str(digest)
+        return digests, new
+
+
+@contextmanager
+def joining(address: str, jobs: int | None, settings: Settings) -> Iterator[Sequence[RayNode]]:
+    """The nodes that can build, those with the most CPUs first."""
+    _check_reachable(address, settings)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, RuntimeError, ValueError, RayError) as error:
+        raise HostError(f"cannot join Ray at {address}: {_last_line(error)}", _CHECK) from None
+    try:
+        with_cpus = (n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1)
+        nodes = []
+        for node in [RayNode(about) for about in with_cpus]:
+            if reason := node.join(jobs):
+                log.warn(f"the node {node.name} takes no part: {reason}")
+            else:
+                nodes.append(node)
+        if not nodes:
+            raise BuildError(
+                f"no node of the Ray cluster at {address} can build",
+                f"each needs a CPU and kernelpkg {kernelpkg.__version__}",
+            )
+        try:
+            yield sorted(nodes, key=lambda node: -node.resources.cpus)
+        finally:
+            closing = [node.close() for node in nodes]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str, settings: Settings) -> None:
+    """Ray itself would try a dead address for minutes, and for some would start a cluster."""
+    if settings.offline:
+        raise InputError("--ray needs the network, and KERNELPKG_OFFLINE is set", "unset it")
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), settings.timeout).close()
+    except ValueError:
+        raise InputError(
+            f"{address!r} is not a Ray address", "give the head node's HOST:PORT, or auto"
+        ) from None
+    except OSError as error:
+        raise HostError(
+            f"cannot reach Ray at {address}: {error.strerror or error}", _CHECK
+        ) from None
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2][:300]

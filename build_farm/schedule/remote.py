@@ -1,0 +1,67 @@
+"""What runs on a node of a cluster. It shares no file system with the driver."""
+
+import atexit
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import zstandard
+
+import kernelpkg
+from build_farm.compile import bench
+from build_farm.schedule.resources import Resources, available
+from build_farm.toolchains.find import find_toolchains
+from build_farm.toolchains.toolchain import Toolchain
+from build_farm.tree import Tree
+from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import scratch
+from kernelpkg.errors import KernelpkgError
+from kernelpkg.files import unique_name, writing_to
+from kernelpkg.model.refs import Roots
+from kernelpkg.settings import load_settings
+
+
+class Description(NamedTuple):
+    release: str
+    toolchains: list[Toolchain]
+    resources: Resources
+    folder: Path
+
+
+class Depot:
+    """Holds a node's copy of the sources for as long as one build lasts."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        atexit.register(self.close)
+
+    def open(self) -> Description:
+        cache = Cache(load_settings())
+        self._folder = self._stack.enter_context(scratch(cache))
+        return Description(kernelpkg.__version__, find_toolchains(cache), available(), self._folder)
+
+    def plant(self, tree: Tree, digests: Mapping[str, str], new: Mapping[str, bytes]) -> Roots:
+        """`new` has the contents that this node was not sent before, by their hash."""
+        with writing_to(self._folder):
+            for digest, packed in new.items():
+                (self._folder / digest).write_bytes(zstandard.decompress(packed))
+            top = self._folder / unique_name()
+            return tree.plant(top, lambda path: f"{self._folder}/{digests[path]}")
+
+    def is_alive(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def perform(
+    task: bench.Task, toolchain: Toolchain, roots: Roots, folder: Path
+) -> bench.Outcome | KernelpkgError:
+    """An error is returned, because Ray would wrap a raised one in a traceback."""
+    try:
+        with bench.lifeline() as line:
+            return bench.perform(task, toolchain, roots, folder, line)
+    except KernelpkgError as error:
+        return error
