@@ -19,7 +19,7 @@ T = TypeVar("T")
 def labelled(cache: Cache, name: str, version: str) -> dict[str, str]:
     """The recipe key of each bundle, by digest, that a registry lists as `name==version`.
 
-    Local builds leave no label: nothing vouches that their sources are that version.
+    A local build leaves no label: nothing vouches that its sources are that version.
     """
 
     def read(document: Json) -> dict[str, str]:
@@ -39,9 +39,8 @@ def versions_by_digest(cache: Cache, name: str) -> dict[str, list[str]]:
     return found
 
 
-def note_label(cache: Cache, index: Index, version: str) -> None:
-    bundles = {listing.digest: listing.key for listing in index.labelled(version)}
-    _store(cache, Path("labels", slug(index.name), f"{version}.json"), {"bundles": bundles})
+def note_label(cache: Cache, name: str, version: str, keys_by_digest: dict[str, str]) -> None:
+    _store(cache, Path("labels", slug(name), f"{version}.json"), {"bundles": keys_by_digest})
 
 
 def yanks(cache: Cache, name: str, except_at: Iterable[str] = ()) -> list[YankedSources]:

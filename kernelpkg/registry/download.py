@@ -112,7 +112,8 @@ class Downloader:
     def note_labels(self, offer: Offer) -> None:
         if offer.view.vouched and self._remember:
             for version in offer.listing.versions:
-                notes.note_label(self._cache, offer.view.index, version)
+                keys = {item.digest: item.key for item in offer.view.index.labelled(version)}
+                notes.note_label(self._cache, offer.bundle.name, version, keys)
 
     def _read_view(self, registry: Registry, name: str) -> View | None:
         newest_seen = notes.newest_serial(

@@ -1,0 +1,135 @@
+import os
+import shutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import click
+
+import kernelpkg
+from build_farm.toolchains.find import survey
+from kernelpkg import facts
+from kernelpkg.cache.layers import Cache, walk_entries
+from kernelpkg.cli import options
+from kernelpkg.cli.output import finish, print_table
+from kernelpkg.errors import HostError, KernelpkgError
+from kernelpkg.model.host import Host
+from kernelpkg.model.sizes import format_size
+from kernelpkg.probe import find_hosts
+from kernelpkg.registry import open_registry
+from kernelpkg.settings import Settings, config_file, load_settings
+from kernelpkg.sources.find import read_pins
+
+_PACKAGES = ("torch", "cuda-bindings", "apache-tvm-ffi", "flashinfer-python", "triton")
+
+
+class Finding(NamedTuple):
+    """A "warning" limits what this machine can do. An "error" is a setting that cannot work."""
+
+    topic: str
+    detail: str
+    status: str = "ok"
+    hint: str = ""
+
+
+@click.command("doctor")
+@options.registry
+@options.as_json
+def command(registry: tuple[str, ...], as_json: bool) -> None:
+    """Check this machine: GPUs, compilers, cache and registries.
+
+    \b
+    Example:
+      kernelpkg doctor
+    """
+    settings = load_settings(registry=registry)
+    cache = Cache(settings)
+    findings = [
+        Finding("kernelpkg", kernelpkg.__version__),
+        Finding("settings", str(config_file() or "no kernelpkg.toml")),
+    ]
+    try:
+        hosts = find_hosts(settings)
+        findings += (Finding("gpu", f"{h.fact('gpu') or 'declared'}: {h}") for h in hosts)
+    except HostError as error:
+        hosts = []
+        findings.append(Finding("gpu", error.message, "warning", error.hint))
+    findings += [
+        *_software(),
+        *_compilers(cache, hosts[0] if hosts else None),
+        *_layers(cache),
+        *_sources(settings),
+    ]
+    if not as_json:
+        rows = (
+            (f.topic, f.status, f"{f.detail}; {f.hint}" if f.status == "warning" else f.detail)
+            for f in findings
+        )
+        print_table(("topic", "status", "detail"), rows)
+    errors = [KernelpkgError(f.detail, f.hint) for f in findings if f.status == "error"]
+    finish({"findings": [finding._asdict() for finding in findings]}, as_json, errors)
+
+
+def _software() -> Iterator[Finding]:
+    system = ("cpu", "python", "glibc", "glibcxx")
+    yield Finding("system", ", ".join(f"{name} {facts.lookup(name) or 'none'}" for name in system))
+    versions = ((name, facts.package_version(name)) for name in _PACKAGES)
+    yield Finding("packages", ", ".join(f"{name} {found}" for name, found in versions if found))
+
+
+def _compilers(cache: Cache, host: Host | None) -> Iterator[Finding]:
+    verdicts = survey(cache, host)
+    for toolchain, reason in verdicts:
+        detail = f"{toolchain} at {toolchain.path} ({toolchain.origin})"
+        yield Finding("compiler", f"{detail}: {reason or 'chosen'}", "unused" if reason else "ok")
+    if all(reason for _, reason in verdicts):
+        hint = "to build here, run `kernelpkg toolchain install 13.0`"
+        yield Finding("compiler", "none is usable, so only downloads work", "warning", hint)
+
+
+def _layers(cache: Cache) -> Iterator[Finding]:
+    try:
+        writable = cache.writable
+    except HostError as error:
+        yield Finding("cache", error.message, "warning", error.hint)
+        writable = None
+    for layer in cache.layers:
+        if not layer.is_dir():
+            yield Finding("cache", f"{layer} is not a folder", "warning", "check the path")
+            continue
+        detail = f"{layer}: {sum(1 for _ in walk_entries(layer))} bundles, "
+        detail += (
+            f"{format_size(shutil.disk_usage(layer).free)} free"
+            if layer == writable
+            else "read-only"
+        )
+        if os.statvfs(layer).f_flag & os.ST_NOEXEC:
+            yield Finding("cache", detail, "warning", "no library loads from this noexec mount")
+        else:
+            yield Finding("cache", detail)
+
+
+def _sources(settings: Settings) -> Iterator[Finding]:
+    """The lock file, and each registry."""
+    try:
+        if (pins := read_pins(settings.lock)) is not None:
+            yield Finding("lock", f"{settings.lock}: {len(pins)} bundles")
+    except KernelpkgError as error:
+        yield Finding("lock", error.message, "error", error.hint)
+    for url in settings.registry:
+        try:
+            registry = open_registry(url, settings)
+            if registry.store.remote and settings.offline:
+                yield Finding("registry", f"{registry.url}: offline", "unused")
+                continue
+            names = registry.names()
+            if names and (envelope := registry.envelope(names[0])):
+                registry.is_vouched(envelope, locked=settings.lock is not None)
+            status = "ok" if names else "warning"
+            yield Finding(
+                "registry",
+                f"{registry.url}: {len(names)} modules",
+                status,
+                "" if names else "check the URL",
+            )
+        except KernelpkgError as error:
+            yield Finding("registry", error.message, "error", error.hint)

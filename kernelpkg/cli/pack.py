@@ -1,0 +1,102 @@
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from build_farm.elf import cubin_arch
+from build_farm.files import stage_files
+from build_farm.publish import Publisher
+from kernelpkg.cache import notes
+from kernelpkg.cache.install import install
+from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import scratch
+from kernelpkg.cli import options
+from kernelpkg.cli.output import finish, print_table
+from kernelpkg.errors import FormatError, InputError
+from kernelpkg.model import refs
+from kernelpkg.model.arch import Arch
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.host import Target
+from kernelpkg.model.manifest import Manifest
+from kernelpkg.model.names import check_name, check_version
+from kernelpkg.model.sizes import format_size
+from kernelpkg.settings import load_settings
+from kernelpkg.sources.local import bind
+
+
+@click.command("pack")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--name", required=True, help="The module's name.")
+@click.option("--version", required=True, help="Its version label.")
+@click.option("--publish", metavar="REGISTRY", help="Put the bundle here, and not in the cache.")
+@options.key
+@options.as_json
+def command(
+    folder: Path, name: str, version: str, publish: str | None, keys: tuple[str, ...], as_json: bool
+) -> None:
+    """Make a bundle of a folder of prebuilt cubins, split by arch.
+
+    Each cubin's arch is read from the file, not from its name. A host downloads the cubins that
+    it can run, and every file that is not a cubin.
+
+    \b
+    Example:
+      kernelpkg pack ./cubins --name flashinfer-cubin --version 0.6.13 --publish ./registry
+    """
+    if keys and not publish:
+        raise click.UsageError("--key needs --publish")
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder", "name the folder that holds the cubins")
+    settings = load_settings()
+    cache = Cache(settings)
+    manifest = Manifest(check_name(name), check_version(version), sources=(".",), kind="files")
+    sources = bind(manifest, {refs.OWN: str(folder)})
+    if not sources.digests:
+        raise InputError(f"{folder} is empty", "name the folder that holds the cubins")
+
+    publisher = Publisher(publish, settings, keys) if publish else None
+    listing = publisher.find(sources, Target()) if publisher else None
+    with scratch(cache) as work:
+        bundle = stage_files(sources, Target(), work / "bundle", _arch_of(folder, work / "bundle"))
+        if publisher is None:
+            install(cache, work / "bundle", bundle)
+            # No manifest stands for this bundle, so its label is the only way to ask for it.
+            notes.note_label(cache, name, version, {bundle.digest: bundle.key})
+        elif listing and listing.digest == bundle.digest:
+            publisher.label(sources, listing)
+        else:
+            publisher.publish(work / "bundle", bundle, version)
+    if publisher:
+        publisher.finish()
+    _report(bundle, version, as_json)
+
+
+def _arch_of(folder: Path, staged: Path) -> Callable[[Path], Arch | None]:
+    def arch_of(file: Path) -> Arch | None:
+        with file.open("rb") as reader:
+            if file.suffix != ".cubin" and reader.read(4) != b"\x7fELF":
+                return None
+        try:
+            return cubin_arch(file.read_bytes())
+        except FormatError as error:
+            if file.suffix != ".cubin":
+                return None
+            original = folder / file.relative_to(staged)
+            raise InputError(f"{original} is {error.message}", "replace or remove it") from None
+
+    return arch_of
+
+
+def _report(bundle: Bundle, version: str, as_json: bool) -> None:
+    counts = Counter(str(file.arch or "any") for file in bundle.files.values())
+    sizes: Counter[str] = Counter()
+    for file in bundle.files.values():
+        sizes[str(file.arch or "any")] += file.size
+    if not as_json:
+        rows = ((arch, counts[arch], format_size(sizes[arch])) for arch in sorted(counts))
+        print_table(("arch", "files", "size"), rows)
+    parts = [{"arch": arch, "files": counts[arch], "bytes": sizes[arch]} for arch in sorted(counts)]
+    finish(
+        {"name": bundle.name, "version": version, "digest": bundle.digest, "parts": parts}, as_json
+    )
