@@ -8,15 +8,11 @@ import zstandard
 
 from kernelpkg.model.codec import sha256
 from tests.support import server as faults
-from tests.support.bundles import entries, noise, publish, snapshot, write_module
+from tests.support.bundles import entries, noise, snapshot
 from tests.support.program import eventually, kernelpkg, limit, python, report, start
 from tests.support.server import ALWAYS
 
-
-@pytest.fixture(autouse=True)
-def listing(registry, tmp_path, monkeypatch):
-    monkeypatch.setenv("KERNELPKG_ALLOW_UNSIGNED", "1")
-    return publish(write_module(tmp_path / "data", files={"a": noise(200_000)}), registry)
+pytestmark = pytest.mark.usefixtures("listing")
 
 
 @pytest.fixture

@@ -35,7 +35,8 @@ def publish(folder, registry, arch=None, keys=()):
     }
     target = Target(arch and parse_arch(arch))
     bundle = seal(sources.manifest.name, sources.recipe, target, files)
-    publisher = Publisher(str(registry), load_settings(), list(map(str, keys)))
+    settings = load_settings(cache=f"{folder}.cache")  # leaves the client's cache untouched
+    publisher = Publisher(str(registry), settings, list(map(str, keys)))
     listing = publisher.publish(folder / "files", bundle, sources.manifest.version)
     publisher.finish()
     return listing
