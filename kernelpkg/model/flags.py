@@ -9,10 +9,8 @@ from kernelpkg.errors import InputError
 from kernelpkg.model.typed import texts_of
 
 _FORWARDING = ("-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-Xlinker")
-_SEARCH = re.compile(r"(-I|--include-path|-isystem|--system-include)=?(.*)")
-_THREADS = re.compile(r"(?:--threads|-t)=?([0-9]*)")
-_FORWARDED_SEARCH = re.compile(r"(?:^|[=, ])-(?:I|isystem|iquote|idirafter)")
-_FLAG_FILE = re.compile(r"@|--options-file|-optf")
+_SEARCH = r"(-I|--include-path|-isystem|--system-include)=?(.*)"
+_THREADS = r"(?:--threads|-t)=?([0-9]*)"
 
 
 class Flags(NamedTuple):
@@ -43,10 +41,10 @@ def sift(flags: Iterable[str]) -> Flags:
     system: list[str] = []
     words = iter(flags)
     for flag in words:
-        if search := _SEARCH.fullmatch(flag):
+        if search := re.fullmatch(_SEARCH, flag):
             folders = system if "system" in search[1] else plain
             folders += filter(None, (search[2] or next(words, "")).split(","))
-        elif threads := _THREADS.fullmatch(flag):
+        elif threads := re.fullmatch(_THREADS, flag):
             if not threads[1]:
                 next(words, None)
         else:
@@ -59,9 +57,8 @@ def sift(flags: Iterable[str]) -> Flags:
 def _check_visible(group: list[str]) -> None:
     """Refuse a flag that would change the build in a way that the identity cannot see."""
     text = " ".join(group)
-    if _FLAG_FILE.match(group[0]) or _FLAG_FILE.match(group[-1]):
+    if any(word.startswith(("@", "--options-file", "-optf")) for word in group):
         raise InputError(f"the flag {text!r} reads flags from a file", "list them in the manifest")
-    if text.startswith((*_FORWARDING[:2], "-iquote", "-idirafter")) and _FORWARDED_SEARCH.search(
-        text
-    ):
+    for_gcc = text.startswith((*_FORWARDING[:2], "-iquote", "-idirafter"))
+    if for_gcc and re.search(r"(?:^|[=, ])-(?:I|isystem|iquote|idirafter)", text):
         raise InputError(f"the flag {text!r} hides a search folder", "put it in include_dirs")

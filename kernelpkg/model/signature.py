@@ -1,5 +1,6 @@
 """A kernel's parameters, as a manifest declares them."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Param(NamedTuple):
 Signature = tuple[Param, ...]
 
 
+@functools.lru_cache(1024)  # a module's kernels share most of their parameters
 def parse_param(text: str) -> Param:
     match = re.fullmatch(r"\s*(\w+)\s*:\s*(\S.*)", text)
     if not match:
@@ -38,7 +40,7 @@ def parse_param(text: str) -> Param:
 
 
 def check_kernel_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+    if not (name.isascii() and name.isidentifier()):
         raise InputError(f"{name!r} is not a kernel's name", 'use the extern "C" function\'s name')
     return name
 

@@ -10,18 +10,16 @@ from kernelpkg.errors import InputError
 
 Table = dict[str, Any]
 
-_SPACES = re.compile("[\u00a0\u2007\u202f\u3000]")
-
 
 def parse_toml(data: bytes) -> Table:
     """Floats keep their text, so `version = 1.10` is not version 1.1."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-16" if wide else "utf-8")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8", "save the file as UTF-8") from None
-    text = re.sub("\r\n?", "\n", text).rstrip("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
     try:
         return tomllib.loads(text, parse_float=str)
     except (ValueError, RecursionError) as error:
@@ -33,7 +31,7 @@ def _syntax_hint(text: str, error: Exception) -> str:
     line = text.split("\n")[int(number[1]) - 1][:200] if number else ""
     if re.search("[\u201c\u201d\u2018\u2019]", line):
         return f"replace the curly quotes with straight ones in: {line}"
-    if _SPACES.search(line):
+    if re.search("[\u00a0\u2007\u202f\u3000]", line):
         return f"replace the non-breaking space with a plain one in: {line}"
     advice = 'put text in quotes, as in version = "1.0.0", and close every quote and bracket'
     return f"{advice}; the line is: {line}" if line.strip() else advice

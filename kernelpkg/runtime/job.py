@@ -12,7 +12,6 @@ which only one process can do, and that file is the attempt's heartbeat:
 
 import os
 import shutil
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -33,13 +32,18 @@ from kernelpkg.sources.find import Wanted
 from kernelpkg.sources.local import Sources, bind
 
 _ATTEMPTS = 20
-# The job sees the packages that its caller sees, even those added to `sys.path` at run time.
-_BOOTSTRAP = (
-    "import os, sys; os.nice(10); sys.path[:] = sys.argv.pop(1).split(os.pathsep); "
-    "from kernelpkg.cli import main; main()"
-)
+# The job lets go of its caller's files, and sees the packages that its caller sees.
+_BOOTSTRAP = """\
+import os, signal, sys
+os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+os.nice(10)
+signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+sys.path[:] = sys.argv.pop(1).split(os.pathsep)
+from kernelpkg.cli import main
+main()
+"""
 
-_children: list[subprocess.Popen[bytes]] = []
+_children: set[int] = set()
 
 
 class Job(NamedTuple):
@@ -50,7 +54,7 @@ class Job(NamedTuple):
         return self.claim.with_suffix(".log")
 
     def is_running(self, patience: float) -> bool:
-        _children[:] = [child for child in _children if child.poll() is None]  # leave no zombie
+        _reap()
         failed = self.claim.with_suffix(".failed").exists()
         return not failed and heartbeat.is_alive(self.claim, patience)
 
@@ -143,16 +147,29 @@ def _copy_generated(job: Job, sources: Sources | None) -> None:
 
 
 def _spawn(job: Job, variables: dict[str, str]) -> None:
+    """`posix_spawn` costs the same however large the caller is, and spares a hit an import."""
     package_parent = str(Path(__file__).parents[2])
     path = os.pathsep.join([*map(os.path.abspath, filter(None, sys.path)), package_parent])
-    with job.log.open("wb") as log:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, path, "prewarm", "--job", str(job.claim)],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=os.environ | variables | {"KERNELPKG_FLASHINFER": "0"},
-            start_new_session=True,
-        )
-    _children.append(child)
-    heartbeat.sign(job.claim, child.pid)
+    pid = os.posix_spawn(
+        sys.executable,
+        [sys.executable, "-P", "-c", _BOOTSTRAP, path, "prewarm", "--job", str(job.claim)],
+        os.environ | variables | {"KERNELPKG_FLASHINFER": "0"},
+        file_actions=[
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_OPEN, 1, str(job.log), os.O_WRONLY | os.O_CREAT, 0o644),
+            (os.POSIX_SPAWN_DUP2, 1, 2),
+        ],
+        setsid=True,
+        setsigmask=(),
+    )
+    _children.add(pid)
+    heartbeat.sign(job.claim, pid)
+
+
+def _reap() -> None:
+    """Leave no zombie."""
+    for pid in list(_children):
+        with suppress(ChildProcessError):  # someone else reaped it, or this process is a fork
+            if os.waitpid(pid, os.WNOHANG)[0] == 0:
+                continue
+        _children.discard(pid)

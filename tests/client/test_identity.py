@@ -119,7 +119,7 @@ def test_a_hit_needs_nothing(scale, cache):
         events = []
         def audit(event, arguments):
             is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            if is_write or event.startswith(("socket.", "subprocess.", "fcntl.", "os.mkdir", "os.re")):
+            if is_write or event.startswith(("socket", "subprocess", "fcntl", "os.mk", "os.re")):
                 events.append((event, arguments))
         sys.addaudithook(audit)
         import kernelpkg

@@ -13,7 +13,7 @@ from tests.support.program import kernelpkg as run
 
 @pytest.fixture
 def releases(registry, key, tmp_path):
-    """Locks of two releases, between which one module changes, one stays, one goes and one comes."""
+    """The lock files of two releases. Each module is named for what the bump does to it."""
     contents = {
         "1.0": {"changes": b"old", "stays": b"same", "goes": b"x"},
         "2.0": {"changes": b"new", "stays": b"same", "comes": b"y"},
