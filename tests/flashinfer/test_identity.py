@@ -21,6 +21,7 @@ def test_a_farm_and_a_pod_agree(version, pod, tmp_path):
     shorts = [name for name in names.SHORT_NAMES if (name, version) != ("sparse_metadata", OLD)]
     others = [f"{name} {target}" for name in shorts for target in ("10.0 12.8", "9.0 12.6")]
     wanted = [f"{name} 9.0 13.0" for name in shorts]
+    others.append("sparse_metadata 8.0 13.0")
     farm = using(install(version), tmp_path / "farm") | {"KERNELPKG_ARCH": None}
     by_name = ask(*others, *wanted, env=farm)
 
@@ -48,6 +49,8 @@ def test_a_farm_and_a_pod_agree(version, pod, tmp_path):
         (f"flashinfer/{n}", "sm_90a") for n in shorts
     ]
     assert by_name["fused_moe 9.0 12.6"][1] != by_name["fused_moe 9.0 13.0"][1]
+    lacking = f"FlashInfer {OLD} has no flashinfer/sparse_metadata"
+    assert (lacking in by_name["sparse_metadata 8.0 13.0"]) == (version == OLD)
 
 
 def test_names_and_targets(farm):
@@ -137,12 +140,13 @@ def test_a_command_is_read_as_the_shell_would_read_it():
         [
             *("-ccbin", "gcc-12", "$common_cflags", "--threads=4", "", r"-DPATH=\"a/b\""),
             *("-gencode=arch=compute_90a,code=sm_90a", "-gencode arch=compute_80,code=sm_80"),
-            "-Xcompiler -O2",
+            "-I/c -Xcompiler -O2",
         ],
         ["-DX", "-I/a folder/cub", "-isystem /b"],
     )
     assert command.flags == ("-DX", '-DPATH="a/b"', "-Xcompiler", "-O2")
-    assert (command.include_dirs, command.system_include_dirs) == (("/a folder/cub",), ("/b",))
+    assert command.include_dirs == ("/a folder/cub", "/c")
+    assert command.system_include_dirs == ("/b",)
     assert command.archs == (Arch(9, 0, "a"), Arch(8, 0))
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.flashinfer.installs import CURRENT, HEADER, OLD, copy_of, install, rewrite, using
+from tests.flashinfer.installs import CURRENT, HEADER, OLD, copy_of, rewrite, using
 from tests.support.program import kernelpkg, python, report
 
 BOTH = "import tiny; print(tiny.answer(), tiny.answer(tiny.gen_bystander_module))"
@@ -113,9 +113,3 @@ def test_a_broken_flashinfer_stops_only_what_needs_it(tmp_path, scale):
         print(top_k(), top_k.reason)
     """
     assert python(script, env=env).stdout.startswith("slow flashinfer/topk needs FlashInfer")
-
-
-def test_a_module_that_an_old_version_lacks_is_named(tmp_path):
-    env = using(install(OLD), tmp_path / "workspace")
-    refused = kernelpkg("status", "flashinfer/sparse_metadata", env=env, code=1)
-    assert f"FlashInfer {OLD} has no flashinfer/sparse_metadata" in refused.stderr

@@ -5,15 +5,16 @@ from pathlib import Path
 import pytest
 
 from kernelpkg.integrations.flashinfer import journal
-from tests.support.program import finish, python, start
+from tests.support.program import REPO, finish, python, start
 
 STARTUP = Path(journal.__file__).with_name("startup")
 OURS = "import sys; print(*sorted(m for m in sys.modules if 'kernelpkg' in m or 'flashinfer' in m))"
 
 
 def with_the_pth(script, **variables):
-    """In a Python whose only site folder is the one that holds the .pth file."""
-    prelude = f"import site; site.addsitedir({str(STARTUP)!r})\n"
+    """In a Python that has kernelpkg and its .pth file, and none of kernelpkg's dependencies."""
+    prelude = f"import site, sys; sys.path.append({str(REPO)!r}); "
+    prelude += f"site.addpackage({str(STARTUP)!r}, 'kernelpkg.pth', None)\n"
     return finish(start("-I", "-S", "-c", prelude + script, env=variables))
 
 
@@ -30,12 +31,13 @@ def test_importing_kernelpkg_imports_neither_flashinfer_nor_the_hook():
 
 
 @pytest.mark.parametrize(("value", "warns"), [("0", False), ("Off", False), (" true", True)])
-def test_a_python_without_kernelpkg_says_so_and_goes_on(value, warns, tmp_path):
+def test_a_python_that_cannot_import_kernelpkg_says_so_and_goes_on(value, warns, tmp_path):
     (tmp_path / "flashinfer.py").write_text("print('imported')")
     script = f"import sys; sys.path.append({str(tmp_path)!r}); import flashinfer"
-    result = with_the_pth(script, KERNELPKG_FLASHINFER=value)
+    result = with_the_pth(script, KERNELPKG_FLASHINFER=value, KERNELPKG_JOURNAL=tmp_path)
     assert result.stdout == "imported\n"
     assert ("cannot serve FlashInfer" in result.stderr) == warns
+    assert [event.outcome for event in journal.read(tmp_path)] == ["not covered"] * warns
 
 
 def test_children_are_reached_with_no_pth_and_keep_their_own_sitecustomize(tmp_path, monkeypatch):

@@ -47,7 +47,7 @@ def split(items: Iterable[str]) -> list[str]:
     """The words that a compiler would get. A search folder stays whole, though it has spaces."""
     words: list[str] = []
     for item in items:
-        if search := _SEARCH.fullmatch(item):
+        if (search := _SEARCH.fullmatch(item)) and " -" not in item:
             words += search[1].strip(), search[2]
             continue
         try:

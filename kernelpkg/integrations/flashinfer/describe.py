@@ -99,9 +99,10 @@ def _manifest(spec: Any) -> Manifest:
 
 
 def _not_the_builders(folders: Iterable[str]) -> tuple[str, ...]:
-    """Whoever builds the module supplies the headers of the toolkit, Python and tvm-ffi."""
+    """The builder supplies the headers of the system, the toolkit, Python and tvm-ffi."""
     libinfo = sys.modules["tvm_ffi"].libinfo
     supplied = {
+        "/usr/include",
         sysconfig.get_path("include"),
         libinfo.find_include_path(),
         libinfo.find_dlpack_include_path(),

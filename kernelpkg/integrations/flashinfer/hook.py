@@ -6,9 +6,9 @@ given the library itself, so nothing of this is in the path of a kernel's call.
 """
 
 import functools
-import importlib.util
 import itertools
 import os
+import site
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -52,10 +52,8 @@ _served = _Served()
 
 
 def serve_here_and_in_children() -> None:
-    installed_pth = importlib.util.find_spec("_kernelpkg_startup") is not None
-    os.environ.update(
-        {"KERNELPKG_FLASHINFER": "1"} if installed_pth else journal.hook_environment()
-    )
+    has_pth = any(os.path.isfile(f"{folder}/kernelpkg.pth") for folder in site.getsitepackages())
+    os.environ.update({"KERNELPKG_FLASHINFER": "1"} if has_pth else journal.hook_environment())
     serve_all()
 
 

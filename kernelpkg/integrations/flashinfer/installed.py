@@ -73,7 +73,7 @@ def prepare_import(settings: Settings) -> None:
 
 
 def pin_cuda(default: Callable[[], Cuda | None]) -> None:
-    """Answer in nvcc's place, where `seeing_cuda` or else `default` gives a version."""
+    """Answer in the compilers' place, where `seeing_cuda` or else `default` gives a version."""
     from packaging.version import Version  # FlashInfer's dependency
 
     def answering(answer: Callable[[Cuda], object]) -> Callable[[Any], Any]:
@@ -84,7 +84,9 @@ def pin_cuda(default: Callable[[], Cuda | None]) -> None:
 
     # FlashInfer asks on every call of some ops, and parsing a version takes microseconds.
     version = functools.cache(lambda cuda: Version(str(cuda)))
-    replace_function(sys.modules["flashinfer.jit.cpp_ext"], "get_cuda_version", answering(version))
+    ext = sys.modules["flashinfer.jit.cpp_ext"]
+    replace_function(ext, "get_cuda_version", answering(version))
+    replace_function(ext, "host_compiler_is_gcc", answering(lambda _: True))
     if context := sys.modules.get("flashinfer.compilation_context"):
         replace_function(
             context, "_nvcc_supports_sm107", answering(lambda cuda: cuda >= _FIRST_WITH_SM107)

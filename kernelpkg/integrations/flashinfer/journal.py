@@ -1,9 +1,10 @@
 """What FlashInfer asked for in a command and in all of its child processes.
 
-A journal is a folder that they share. Each writes whole files into it, so none needs a lock:
+A journal is a folder that they share. None of them needs a lock:
 
     events/ID.json          a module's name, and what became of it
     manifests/ID/           its manifest and its own files, if this folder is there to take them
+    unserved                written by a Python that could not import kernelpkg
 """
 
 import os
@@ -49,7 +50,7 @@ def environment(journal: Path, record: bool = False) -> dict[str, str]:
 
 def hook_environment() -> dict[str, str]:
     """Variables that turn the hook on in any Python, whether or not it has `kernelpkg.pth`."""
-    path = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = dict.fromkeys([str(_STARTUP), *filter(None, os.getenv("PYTHONPATH", "").split(":"))])
     return {"KERNELPKG_FLASHINFER": "1", "PYTHONPATH": os.pathsep.join(path)}
 
 
@@ -89,6 +90,8 @@ def read(journal: Path) -> list[Event]:
         codec.decode(read_bounded(path, limits.MIB), str(path), parse)
         for path in journal.glob("events/*.json")
     ]
+    with suppress(FileNotFoundError):
+        events.append(Event("flashinfer", "not covered", (journal / "unserved").read_text()))
     cold = {event.name for event in events if event.outcome != "served"}
     return sorted(e for e in events if e.outcome != "served" or e.name not in cold)
 

@@ -29,6 +29,7 @@ def provide(name: str, target: Target) -> Sources:
     try:
         with installed.seeing_cuda(cuda), installed.without_starting_cuda(load_settings(), cuda):
             _import_flashinfer(name)
+            hook.serve_one(name)  # a generator may ask what can be had
             with installed.seeing_arch(arch):
                 sources = describe(_generate(name, _find_generator(name, arch)), cuda)
     except NotCovered as error:
@@ -113,11 +114,9 @@ def _generate(name: str, generator: Any) -> Any:
     except TypeError:
         wanted = ", ".join(signature.parameters)
         raise InputError(f"the generator of {name} takes arguments: {wanted}", _RECORD) from None
-    # The variants for particular GPUs would make a farm's result depend on the farm's own GPU.
-    options = {"enable_prebuilt_d": False} if "enable_prebuilt_d" in signature.parameters else {}
     _forget_specs(generator)
     try:
-        spec = generator(**options)
+        spec = generator()
     finally:
         _forget_specs(generator)
     if not isinstance(spec, hook.spec_class()):

@@ -8,6 +8,17 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 
+def _step_aside(reason: str) -> None:
+    """This is another Python than the one that kernelpkg is installed in."""
+    if os.path.isdir(journal := os.environ.get("KERNELPKG_JOURNAL", "")):
+        with open(f"{journal}/unserved", "w") as file:
+            file.write(reason)
+    message = f"kernelpkg: {reason}\nhint: install kernelpkg beside FlashInfer"
+    if os.environ.get("KERNELPKG_ON_MISS") == "error" or os.environ.get("KERNELPKG_LOCK"):
+        raise SystemExit(message)
+    print(message, file=sys.stderr)
+
+
 class _Trigger:
     fired = False
 
@@ -20,10 +31,7 @@ class _Trigger:
         try:
             from kernelpkg.integrations.flashinfer import hook, imports
         except ImportError as error:
-            message = f"kernelpkg: {sys.executable} cannot serve FlashInfer: {error}"
-            if os.environ.get("KERNELPKG_ON_MISS") == "error" or os.environ.get("KERNELPKG_LOCK"):
-                raise SystemExit(f"{message}\nhint: install kernelpkg beside FlashInfer") from None
-            print(message, file=sys.stderr)
+            _step_aside(f"{sys.executable} cannot serve FlashInfer: {error}")
             return None
         hook.serve_all()
         return imports.WATCHER.find_spec(name)
