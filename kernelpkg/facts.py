@@ -9,9 +9,11 @@ sources:NAME                            a hash of the kernel sources in an insta
 
 import functools
 import hashlib
+import mmap
 import os
 import re
 import sys
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 
 from kernelpkg.files import list_folder
@@ -126,10 +128,18 @@ def _libstdcxx_versions() -> dict[str, str]:
             return {}
         if (path := mapped_file(soname)) is None:
             return {}
-    with open(path, "rb") as file:
-        image = file.read()
-    return {
-        prefix.lower(): max(map(bytes.decode, found), key=version_tuple)
-        for prefix in ("GLIBCXX", "CXXABI")
-        if (found := re.findall(prefix.encode() + rb"_([0-9][0-9.]*)\0", image))
-    }
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
+        return {
+            prefix.lower(): max(found, key=version_tuple)
+            for prefix in ("GLIBCXX", "CXXABI")
+            if (found := list(_versions_in(image, f"{prefix}_".encode())))
+        }
+
+
+def _versions_in(image: mmap.mmap, prefix: bytes) -> Iterator[str]:
+    """`find` is several times faster than a pattern over these megabytes."""
+    position = 0
+    while (position := image.find(prefix, position + 1)) >= 0:
+        text = image[position + len(prefix) : position + 32].partition(b"\0")[0]
+        if text.replace(b".", b"").isdigit():
+            yield text.decode()

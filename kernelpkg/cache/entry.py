@@ -1,5 +1,6 @@
 """One unpacked bundle in a cache layer."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,8 @@ class Entry(NamedTuple):
         """Hash every file, and say what is wrong with the first bad one."""
         for name, file in self.bundle.files_in(self.parts).items():
             try:
-                if hash_file(f"{self.path}/{name}") != file.sha256:
+                path = f"{self.path}/{name}"
+                if os.stat(path).st_size != file.size or hash_file(path) != file.sha256:
                     return f"damaged: {name} does not have its recorded hash"
             except OSError as error:
                 return f"damaged: cannot read {name}: {error.strerror}"

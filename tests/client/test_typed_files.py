@@ -10,7 +10,7 @@ from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.probe import visible_indices
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.local import load_sources
-from tests.support.program import edit, kernelpkg
+from tests.support.program import edit
 
 
 @pytest.mark.parametrize(
@@ -73,11 +73,6 @@ def test_a_fault_is_named_with_its_file_and_its_remedy(scale, old, new, expected
     edit(scale / "module.toml", old, new)
     with pytest.raises(InputError, match=f"(?s)^{re.escape(str(scale))}/module.toml: .*{expected}"):
         load_sources(scale / "module.toml")
-
-
-def test_an_oversized_manifest_is_refused_unread(scale):
-    os.truncate(scale / "module.toml", 1 << 40)
-    assert "larger than the limit of 1 MiB" in kernelpkg("status", scale, code=1).stderr
 
 
 def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):

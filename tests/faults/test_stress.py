@@ -1,0 +1,62 @@
+import json
+import random
+import shutil
+
+import pytest
+
+import kernelpkg
+from kernelpkg.model.codec import sha256
+from tests.support import flock
+from tests.support import server as faults
+from tests.support.bundles import noise, publish, snapshot, write_module
+from tests.support.processes import mentioning
+from tests.support.program import edit, eventually, finish, start
+from tests.support.program import kernelpkg as run
+
+SEED = 2026
+MISCHIEF = [faults.reset, faults.cut_halfway, faults.wrong_bytes, faults.login_page]
+MISCHIEF += [faults.status(503), faults.status(404), faults.ignore_range]
+
+
+def hashes(folder):
+    return {name: sha256(content) for name, content in snapshot(folder).items()}
+
+
+@pytest.mark.parametrize("locks", ["working", "no-op"])
+@pytest.mark.parametrize("kills", [50, pytest.param(1000, marks=pytest.mark.slow)])
+def test_random_kills_leave_nothing_wrong(
+    kills, locks, scale, registry, server, cache, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("KERNELPKG_ALLOW_UNSIGNED", "1")
+    truth = {}
+    for number in range(4):  # versions of one module, with the same file names
+        files = {f"{part}/f": noise(40_000, seed=f"{number}{part}") for part in "abcd"}
+        publish(write_module(tmp_path / str(number), version=str(number), files=files), registry)
+        truth[f"data=={number}"] = hashes(tmp_path / str(number) / "files")
+    patched = shutil.copytree(scale, tmp_path / "patched")  # the same key, and another binary
+    edit(patched / "include" / "factor.cuh", "2.0f", "3.0f")
+    for module in (scale, patched):
+        run("prewarm", module)
+        truth[str(module)] = hashes(kernelpkg.get(module).path)
+    shutil.rmtree(cache)
+    (tmp_path / "truth.json").write_text(json.dumps(truth))
+
+    chance = random.Random(SEED)
+    server.inject(
+        lambda handler: chance.choice(MISCHIEF + [faults.honest] * 25)(handler), times=faults.ALWAYS
+    )
+    env = flock.useless_flock(tmp_path, locks) if locks != "working" else {}
+    storm = start("-m", "tests.faults.storm", tmp_path / "truth.json", SEED, kills, env=env)
+    done = json.loads(finish(storm, timeout=1200).stdout)
+    print(done)
+    assert done["load"]
+    assert done["gc"]
+
+    server.heal()
+    eventually(lambda: not mentioning(cache), timeout=300)
+    run("verify")
+    run("prewarm", *truth)
+    for module, expected in truth.items():
+        assert hashes(kernelpkg.get(module).path).items() >= expected.items()
+    run("gc")
+    assert not list(cache.glob("tmp/*"))
