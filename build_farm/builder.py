@@ -148,7 +148,7 @@ class CellBuild:
             known_as = f"{self._cell.sources.manifest.name} {unit.source}", str(self._cell.target)
             cost = shop.history.expect(*known_as, scan.size)
             outcome = await self._run(unit.source, Stage.COMPILE, cost, task.load)
-            if self._toolchain.compiler == "nvrtc":  # which, unlike nvcc, has read the files again
+            if self._toolchain.compiler == "nvrtc":  # it reads again what has an absolute path
                 await asyncio.to_thread(self.checkout.check, scan.inputs)
             await asyncio.to_thread(shop.store.keep_code, scan.key, outcome.value)
         self.compiled += 1
@@ -175,10 +175,11 @@ class CellBuild:
 
     async def _run(self, name: str, stage: Stage, cost: Cost, task: Callable[[], Task]) -> Outcome:
         toolchain, sources = self._toolchain, self._cell.sources
-        needs_files = stage != Stage.COMPILE or toolchain.compiler == "nvrtc"
 
         def work(memory: int) -> Work:
-            return Work(task(), toolchain, self.checkout if needs_files else None, memory)
+            return Work(
+                task(), toolchain, None if stage == Stage.COMPILE else self.checkout, memory
+            )
 
         if self._failure:
             raise WithdrawnError

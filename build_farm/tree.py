@@ -5,7 +5,7 @@ means there what it means here.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,8 +49,6 @@ def collect(sources: Sources, patched: Mapping[str, bytes | None], skipped: Path
     collector = _Collector(patched, os.path.realpath(skipped))
     search = [sources.locate(r) for r in (*manifest.include_dirs, *manifest.system_include_dirs)]
     flags = (*manifest.flags, *manifest.cxx_flags, *sum(manifest.source_flags.values(), ()))
-    for root in sources.roots.values():
-        collector.add(root)
     for folder in (*search, *(sources.locate(refs.parent(ref)) for ref in manifest.sources)):
         collector.add_all(folder)
     for path in (*map(sources.locate, sources.digests), *patched):
@@ -59,12 +57,14 @@ def collect(sources: Sources, patched: Mapping[str, bytes | None], skipped: Path
         if refs.split(ref)[0] in sources.roots:
             collector.add_with_libraries(sources.locate(ref))
     collector.follow_includes(search, mentions_in_flags(flags))
-    return Tree(
-        dict(sources.roots),
-        frozenset(collector.folders),
-        collector.links,
-        frozenset(collector.files),
-    )
+    return collector.tree(sources.roots)
+
+
+def of_files(roots: Mapping[str, str], paths: Iterable[str]) -> Tree:
+    collector = _Collector({}, "")
+    for path in paths:
+        collector.add(path)
+    return collector.tree(roots)
 
 
 class _Collector:
@@ -76,6 +76,11 @@ class _Collector:
         self._walked = {skipped}
         self._resolved: dict[str, str | None] = {"": "/", "/": "/"}
         self._unread: list[tuple[str, str]] = []
+
+    def tree(self, roots: Mapping[str, str]) -> Tree:
+        for root in roots.values():
+            self.add(root)
+        return Tree(dict(roots), frozenset(self.folders), self.links, frozenset(self.files))
 
     def add(self, path: str) -> str | None:
         """Add a file or a folder, with all that leads to it. Gives its real path, if it exists."""

@@ -115,8 +115,8 @@ class Bench:
         self.cpu_seconds = 0.0
         self.memory = 0
         self._line = line
-        self._links = _folders(roots, toolchain)
-        for link, target in self._links.items():
+        self.links = _folders(roots, toolchain)
+        for link, target in self.links.items():
             (folder / link).parent.mkdir(exist_ok=True)
             (folder / link).symlink_to(target)
         if refs.OWN not in roots:
@@ -126,7 +126,7 @@ class Bench:
         """A path as a compiler spells it, without the link, and so alike for every task."""
         parts = path.split("/")
         depth = 1 if parts[0] == "src" else 2
-        target = self._links.get("/".join(parts[:depth]))
+        target = self.links.get("/".join(parts[:depth]))
         return "/".join([target, *parts[depth:]]) if target else os.path.join(self.folder, path)
 
     def run(self, command: str, cwd: str | None = None) -> str:

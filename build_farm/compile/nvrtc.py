@@ -8,11 +8,11 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from build_farm import targets
+from build_farm import targets, tree
 from build_farm.compile import signatures
 from build_farm.compile.bench import Bench, link_to, ref_of
 from build_farm.compile.directives import Mentions, Request, mentions_in_flags, request_for
@@ -44,34 +44,58 @@ class Survey(NamedTuple):
     unit: Unit
 
     def run(self, bench: Bench) -> Scan:
-        reads = Reads(bench, _search(self.unit, bench))
-        first = [link_to(self.unit.source), *_pre_included(self.unit, reads)]
+        plain, system = self.unit.search
+        toolkit = [f"tools/{name}" for name in bench.toolchain.headers]
+        reads = Reads(bench, [*plain, *system, *toolkit])
+        first = [*_pre_included(self.unit, reads), link_to(self.unit.source)]
         flags = mentions_in_flags(self.unit.arguments)
         reads.look_for_tested(_reachable(first, flags, reads, bench), flags)
         inputs = reads.inputs
+        copy = tree.of_files(bench.links, map(bench.locate, reads.paths))
+        task = Compile(
+            "".join(f'#include "{os.path.join(_HERE, path)}"\n' for path in first),
+            (
+                *_options(self.unit),
+                *(f"-I{_HERE}/{folder}" for folder in (*plain, *system, "standard", *toolkit)),
+                *(f"-I{_HERE}/../{folder}" for folder in toolkit),  # for names that it computes
+            ),
+            copy,
+            {path: Path(path).read_bytes() for path in copy.files},
+        )
         prelude = codec.sha256(_PRELUDE.read_bytes())
-        key = codec.digest_of([bench.toolchain.identity, prelude, self.unit, inputs.to_json()])
-        return Scan(inputs, key, compile=Compile(self.unit))
+        key = codec.digest_of([bench.toolchain.versions, prelude, self.unit, inputs.to_json()])
+        return Scan(inputs, key, compile=task)
 
 
 class Compile(NamedTuple):
-    unit: Unit
+    """Compiles copies of the files, which have no times for a line table to record."""
+
+    text: str
+    options: tuple[str, ...]
+    copy: tree.Tree
+    contents: Mapping[str, bytes]
 
     def run(self, bench: Bench) -> Code:
-        (standard := bench.folder / "standard").mkdir()
-        (standard / "prelude").write_bytes(_PRELUDE.read_bytes())
+        def write(path: Path, content: bytes) -> str:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            os.utime(path, (0, 0))
+            return str(path)
+
+        here, kept = bench.folder / "here", bench.folder / "contents"
+        write(here / "standard/prelude", _PRELUDE.read_bytes())
         for name in _STAND_INS:
-            (standard / name).write_text('#include "prelude"\n')
-        search = _search(self.unit, bench)
-        files = [*_pre_included(self.unit, Reads(bench, search)), link_to(self.unit.source)]
-        text = "".join(f'#include "{os.path.join(_HERE, path)}"\n' for path in files)
-        own = [folder for folder in search if ref_of(folder)]
-        folders = [*own, "standard", *search[len(own) :]]
-        options = [*_options(self.unit), *(f"-I{_HERE}/{folder}" for folder in folders)]
-        command = [sys.executable, "-I", "-S", NVRTC_SCRIPT, bench.toolchain.path, text, *options]
-        bench.run(shlex.join(command))
-        ptx = (bench.folder / "code.ptx").read_text(errors="replace")
-        return Code((bench.folder / "code.cubin").read_bytes(), signatures.read_kernels(ptx))
+            write(here / "standard" / name, b'#include "prelude"\n')
+        folders = self.copy.plant(
+            bench.folder / "copy", lambda path: write(kept / path[1:], self.contents[path])
+        )
+        for link, folder in folders.items():
+            (here / link).parent.mkdir(exist_ok=True)
+            (here / link).symlink_to(folder)
+        script = [sys.executable, "-I", "-S", NVRTC_SCRIPT, bench.toolchain.path]
+        bench.run(shlex.join([*script, self.text, *self.options]), str(here))
+        ptx = (here / "code.ptx").read_text(errors="replace")
+        return Code((here / "code.cubin").read_bytes(), signatures.read_kernels(ptx))
 
 
 def _reachable(first: list[str], flags: Mentions, reads: Reads, bench: Bench) -> list[str]:
@@ -104,11 +128,6 @@ def _headers_under(folders: list[str], bench: Bench) -> set[str]:
     tops = [Path(bench.locate(folder)) for folder in folders if ref_of(folder)]
     paths = (path.relative_to(top) for top in tops for path in top.rglob("*"))
     return {f'"{path}"' for path in paths if _HEADER.fullmatch(path.suffix)}
-
-
-def _search(unit: Unit, bench: Bench) -> list[str]:
-    plain, system = unit.search
-    return [*plain, *system, *(f"tools/{name}" for name in bench.toolchain.headers)]
 
 
 def _split(unit: Unit) -> Iterator[tuple[str, str | None]]:

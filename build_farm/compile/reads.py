@@ -24,6 +24,7 @@ class Reads:
         self._system = tuple(f"{folder}/" for folder in system)
         self.search = search
         self._places = [self._place(folder) for folder in search]
+        self.paths: set[str] = set()  # of all that was read, the toolchain's files too
         self._files: dict[str, str] = {}
         self._missed: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -32,6 +33,7 @@ class Reads:
         return Inputs(dict(sorted(self._files.items())), _grouped(self._missed))
 
     def read(self, path: str) -> None:
+        self.paths.add(path)
         if (ref := self._ref(path)) and ref not in self._files:
             self._files[ref] = hash_source(self._bench.locate(path)) or GONE
 
