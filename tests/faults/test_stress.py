@@ -42,9 +42,11 @@ def test_random_kills_leave_nothing_wrong(
     (tmp_path / "truth.json").write_text(json.dumps(truth))
 
     chance = random.Random(SEED)
-    server.inject(
-        lambda handler: chance.choice(MISCHIEF + [faults.honest] * 25)(handler), times=faults.ALWAYS
-    )
+
+    def now_and_then(handler):
+        (chance.choice(MISCHIEF) if chance.random() < 0.2 else faults.honest)(handler)
+
+    server.inject(now_and_then, times=faults.ALWAYS)
     env = flock.useless_flock(tmp_path, locks) if locks != "working" else {}
     storm = start("-m", "tests.faults.storm", tmp_path / "truth.json", SEED, kills, env=env)
     done = json.loads(finish(storm, timeout=1200).stdout)
