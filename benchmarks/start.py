@@ -1,0 +1,56 @@
+"""What start-up costs: a hit beside `import kernels`, and a miss behind a stalled registry.
+
+pip install kernels
+python -m benchmarks.start
+"""
+
+import shutil
+from statistics import median
+
+from benchmarks.common import kernelpkg, python, workspace
+from tests.support import server as faults
+from tests.support.processes import mentioning
+from tests.support.program import eventually
+
+ROUNDS = 21
+TIMED = "import time; {}; began = time.perf_counter(); {}; print(time.perf_counter() - began)"
+IMPORTS = {
+    "import kernels": "import kernels",
+    "import kernelpkg": "import kernelpkg",
+    "import kernelpkg and a hit": "import kernelpkg; assert kernelpkg.get('topk').ready",
+}
+MISS = TIMED.format("import kernelpkg", "assert kernelpkg.get('topk').state == 'pending'")
+PROBE = TIMED.format("from kernelpkg import probe", "gpus = probe.visible_gpus()")
+
+
+def main() -> None:
+    with workspace() as work:
+        kernelpkg("build", "topk", "--arch", "9.0", "--publish", work / "registry")
+        kernelpkg("download-kernels", "topk", "--registry", work / "registry")
+        rounds = [
+            {name: python("-c", TIMED.format("pass", code)) for name, code in IMPORTS.items()}
+            for _ in range(ROUNDS)
+        ]
+        times = {name: median(float(r[name].output) for r in rounds) * 1e3 for name in IMPORTS}
+        for name, ms in times.items():
+            memory = max(r[name].megabytes for r in rounds)
+            print(f"{name:<34}{ms:7.1f} ms {memory:6.1f} MB  {ms / times['import kernels']:.2f} x")
+
+        misses = []
+        for _ in range(ROUNDS):
+            shutil.rmtree(work / "cache")
+            with faults.serving(work / "registry") as server:
+                server.inject(faults.stall)
+                env = {"KERNELPKG_REGISTRY": server.url, "KERNELPKG_ALLOW_UNSIGNED": 1}
+                misses.append(float(python("-c", MISS, env=env).output) * 1e3)
+                eventually(lambda server=server: server.requests)
+                server.closing.set()
+                eventually(lambda: not mentioning(work))
+        print(
+            f"{'get() on a miss, registry stalled':<34}{median(misses):7.1f} ms, worst {max(misses):.1f}"
+        )
+        print(f"{'the GPU probe':<34}{float(python('-c', PROBE).output) * 1e3:7.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
