@@ -4,6 +4,7 @@ from kernelpkg.ops.dispatch import Dispatched, moe_combine, moe_dispatch
 from kernelpkg.ops.routing import moe_route
 from kernelpkg.ops.sparse import SparseMetadata, sparse_metadata
 from kernelpkg.ops.topk import top_k
+from kernelpkg.ops.topk_tuning import tune_top_k
 
 __all__ = [
     "Dispatched",
@@ -13,4 +14,5 @@ __all__ = [
     "moe_route",
     "sparse_metadata",
     "top_k",
+    "tune_top_k",
 ]

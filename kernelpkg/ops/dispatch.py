@@ -113,12 +113,12 @@ def _move_launch(tokens: int, row_vectors: int) -> tuple[int, int]:
 
 
 def _dispatch_shapes(x: Tensor, experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    rows = x.new_empty((experts.numel(), x.shape[1]))
+    rows = x.new_empty(experts.numel(), x.shape[1])
     return rows, experts.new_empty(num_experts + 1), torch.empty_like(experts)
 
 
 def _combine_shapes(y: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-    return y.new_empty((slots.shape[0], y.shape[1]))
+    return y.new_empty(slots.shape[0], y.shape[1])
 
 
 _dispatch = Builtin(

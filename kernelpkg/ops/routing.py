@@ -1,6 +1,7 @@
 """Which experts each token goes to, and with what weight."""
 
-from typing import Literal
+import functools
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,11 +10,11 @@ from kernelpkg.errors import InputError
 from kernelpkg.ops import moe_fallback
 from kernelpkg.ops.builtin import Builtin
 from kernelpkg.ops.tensors import FORMAT_NUMBERS, WARP, ceil_div, check_tensor, wants_gradient
+from kernelpkg.runtime.launcher import Launch
 
 TOKENS_PER_BLOCK = 4
-# The kernel for each number of experts, counted in steps of 64.
-KERNELS = [f"route_{size}" for size in (64, 128, 256, 256, 384, 384, 512, 512)]
-MAX_EXPERTS = 64 * len(KERNELS)
+KERNEL_SIZES = 64, 128, 256, 384, 512  # in experts
+MAX_EXPERTS = KERNEL_SIZES[-1]
 
 
 def moe_route(
@@ -53,39 +54,48 @@ def moe_route(
         chosen = _op(logits.detach(), bias, k, groups, top_groups, sigmoid, False, 1.0)[1]
         scores = moe_fallback.scores_of(logits, sigmoid)
         return moe_fallback.weights_of(scores, chosen.long(), renormalize, scale), chosen
-    return _op(logits, bias, k, groups, top_groups, sigmoid, renormalize, scale)
+    return _op(logits, bias, k, groups, top_groups, sigmoid, bool(renormalize), float(scale))
 
 
 def _fast(
-    logits: Tensor,
-    bias: Tensor | None,
-    k: int,
-    groups: int,
-    top_groups: int,
-    sigmoid: bool,
-    renormalize: bool,
-    scale: float,
+    logits: Tensor, bias: Tensor | None, k: int, groups: int, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape
-    options = k, groups, top_groups, sigmoid, renormalize, scale
-    formats = (
-        FORMAT_NUMBERS.get(logits.dtype),
-        0 if bias is None else FORMAT_NUMBERS.get(bias.dtype),
-    )
-    if tokens == 0 or experts > MAX_EXPERTS or k > WARP or groups > WARP or None in formats:
-        return moe_fallback.route(logits, bias, *options)
+    bias_dtype = torch.float32 if bias is None else bias.dtype
+    plan = _plan(logits.get_device(), logits.dtype, bias_dtype, *logits.shape, k, groups)
+    if plan is None:
+        return moe_fallback.route(logits, bias, k, groups, *options)
+    kernel, sizes = plan
     weights, chosen = _shapes(logits, bias, k)
     bias = None if bias is None else bias.contiguous()
-    kernel = _op.kernel(KERNELS[(experts - 1) // 64], logits.get_device()).overlapping
-    kernel[ceil_div(tokens, TOKENS_PER_BLOCK), TOKENS_PER_BLOCK * WARP](
-        logits.contiguous(), bias, weights, chosen, *formats, tokens, experts, *options
-    )
+    kernel(logits.contiguous(), bias, weights, chosen, *sizes, *options)
     return weights, chosen
 
 
+@functools.lru_cache(maxsize=256)
+def _plan(
+    device: int,
+    dtype: torch.dtype,
+    bias_dtype: torch.dtype,
+    tokens: int,
+    experts: int,
+    k: int,
+    groups: int,
+) -> tuple[Launch, tuple[int, ...]] | None:
+    if not {dtype, bias_dtype} <= FORMAT_NUMBERS.keys():
+        return None
+    if tokens == 0 or experts > MAX_EXPERTS or k > WARP or groups > WARP:
+        return None
+    size = next(size for size in KERNEL_SIZES if experts <= size)
+    kernel = _op.kernel(f"route_{size}", device).overlapping
+    return (
+        kernel[ceil_div(tokens, TOKENS_PER_BLOCK), TOKENS_PER_BLOCK * WARP],
+        (FORMAT_NUMBERS[dtype], FORMAT_NUMBERS[bias_dtype], tokens, experts, k, groups),
+    )
+
+
 def _shapes(logits: Tensor, bias: Tensor | None, k: int, *_: object) -> tuple[Tensor, Tensor]:
-    shape = logits.shape[0], k
-    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+    weights = logits.new_empty(logits.shape[0], k, dtype=torch.float32)
+    return weights, torch.empty_like(weights, dtype=torch.int32)
 
 
 _op = Builtin("moe", "moe_route", fast=_fast, fallback=moe_fallback.route, shapes=_shapes)

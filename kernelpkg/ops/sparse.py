@@ -1,6 +1,7 @@
 """The index tables for block-sparse attention over a paged KV cache."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from kernelpkg.ops import sparse_fallback
 from kernelpkg.ops.builtin import Builtin
 from kernelpkg.ops.sparse_fallback import MAX_GROUP_SIZE, Tables, most_groups
 from kernelpkg.ops.tensors import MAX_SHARED_BYTES, WARP, as_indices, ceil_div
+from kernelpkg.runtime.launcher import Launch
 
 MAX_CONTEXT = 2**27  # tokens; a block's number and a query's then fit in one int32
-FEW_GROUPS = 256  # up to here each gets a large block, because only latency counts
+WARPS_TO_FILL_A_GPU = 8192  # few groups get large blocks, because then only latency counts
 
 
 class SparseMetadata(NamedTuple):
@@ -69,58 +71,57 @@ def sparse_metadata(
         )
     if not 1 <= group_size <= MAX_GROUP_SIZE:
         raise InputError(f"group_size must be 1 to {MAX_GROUP_SIZE}, not {group_size}")
-    sizes = block_size, page_size // block_size, group_size
-    return SparseMetadata(*_op(selected, query_offsets, seq_lens, page_table, *sizes))
+    blocks, masks, lengths = _op(
+        selected,
+        query_offsets,
+        seq_lens,
+        page_table,
+        block_size,
+        page_size // block_size,
+        group_size,
+    )
+    groups = blocks.shape[0]
+    return SparseMetadata(blocks, masks, *lengths.split_with_sizes((groups, groups, groups + 1)))
 
 
 def _fast(
-    selected: Tensor,
-    query_offsets: Tensor,
-    seq_lens: Tensor,
-    page_table: Tensor,
-    block_size: int,
-    blocks_per_page: int,
-    group_size: int,
+    selected: Tensor, query_offsets: Tensor, seq_lens: Tensor, page_table: Tensor, *sizes: int
 ) -> Tables:
-    inputs = selected, query_offsets, seq_lens, page_table
-    sizes = block_size, blocks_per_page, group_size
-    tokens, selections = selected.shape
-    requests, pages = page_table.shape
-    capacity = group_size * (selections + 1)
-    shared_bytes = 8 * ceil_div(pages * blocks_per_page, 32) + 5 * capacity + 3
-    if tokens == 0 or shared_bytes > MAX_SHARED_BYTES:
-        return sparse_fallback.sparse_metadata(*inputs, *sizes)
-    tables = _shapes(*inputs, *sizes)
-    groups = tables[0].shape[0]
-    most_warps = 32 if groups <= FEW_GROUPS else 8
-    threads = group_size * WARP * min(selections // WARP + 1, most_warps // group_size)
-    kernel = _op.kernel("sparse_metadata", selected.get_device()).overlapping
-    kernel[groups, threads, shared_bytes](
-        *inputs, *tables, tokens, selections, requests, pages, *sizes
-    )
+    plan = _plan(selected.get_device(), *selected.shape, *page_table.shape, *sizes)
+    if plan is None:
+        return sparse_fallback.sparse_metadata(
+            selected, query_offsets, seq_lens, page_table, *sizes
+        )
+    kernel, groups, capacity, numbers = plan
+    tables = _allocate(selected, groups, capacity)
+    kernel(selected, query_offsets, seq_lens, page_table, *tables, *numbers)
     return tables
 
 
-def _shapes(
-    selected: Tensor,
-    query_offsets: Tensor,
-    seq_lens: Tensor,
-    page_table: Tensor,
-    block_size: int,
-    blocks_per_page: int,
-    group_size: int,
-) -> Tables:
+@functools.lru_cache(maxsize=256)
+def _plan(device: int, *numbers: int) -> tuple[Launch, int, int, tuple[int, ...]] | None:
+    tokens, selections, requests, pages, _, blocks_per_page, group_size = numbers
+    groups, capacity = most_groups(tokens, requests, group_size), group_size * (selections + 1)
+    bitmap_words = 2 * ceil_div(pages * blocks_per_page, 32)
+    shared_bytes = 4 * (bitmap_words + capacity + ceil_div(capacity, 4))
+    if groups == 0 or shared_bytes > MAX_SHARED_BYTES:
+        return None
+    most_warps = min(max(WARPS_TO_FILL_A_GPU // groups, MAX_GROUP_SIZE), 32)
+    team = WARP * min(selections // WARP + 1, most_warps // group_size)
+    kernel = _op.kernel("sparse_metadata", device).overlapping
+    return kernel[groups, group_size * team, shared_bytes], groups, capacity, numbers
+
+
+def _allocate(like: Tensor, groups: int, capacity: int) -> Tables:
+    blocks = like.new_empty(groups, capacity)
+    return blocks, torch.empty_like(blocks, dtype=torch.uint8), like.new_empty(3 * groups + 1)
+
+
+def _shapes(selected: Tensor, _: Tensor, seq_lens: Tensor, *rest: Any) -> Tables:
     tokens, selections = selected.shape
+    group_size = rest[-1]
     groups = most_groups(tokens, seq_lens.shape[0], group_size)
-    table = groups, group_size * (selections + 1)
-    empty = selected.new_empty
-    return (
-        empty(table),
-        empty(table, dtype=torch.uint8),
-        empty(groups),
-        empty(groups),
-        empty(groups + 1),
-    )
+    return _allocate(selected, groups, group_size * (selections + 1))
 
 
 _op = Builtin(

@@ -5,7 +5,8 @@ from torch import Tensor
 
 MAX_GROUP_SIZE = 8  # a mask is one byte
 
-Tables = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+# The blocks, the masks and, end to end to save allocations, the counts, kv_lens and group_offsets.
+Tables = tuple[Tensor, Tensor, Tensor]
 
 
 def most_groups(tokens: int, requests: int, group_size: int) -> int:
@@ -50,7 +51,7 @@ def sparse_metadata(
     in_last = (first_sees + queries - 1 - logical.amax(1) * block_size).clamp_max(block_size)
     kv_lens = torch.where(counts > 0, (counts - 1) * block_size + in_last, 0)
     end = first[-1:] + queries[-1:] if tokens else first.new_zeros(1)
-    return blocks, (masks * mapped).byte(), counts, kv_lens, torch.cat([first, end])
+    return blocks, (masks * mapped).byte(), torch.cat([counts, kv_lens, first, end])
 
 
 def _groups(

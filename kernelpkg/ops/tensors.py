@@ -40,8 +40,8 @@ def check_tensor(name: str, tensor: Tensor, dims: int, device: torch.device) -> 
 def as_indices(name: str, tensor: Tensor, dims: int, device: torch.device) -> Tensor:
     """The tensor as contiguous int32. A number too large for that stays out of range."""
     check_tensor(name, tensor, dims, device)
-    if tensor.dtype == torch.int32:
+    if tensor.dtype is torch.int32:
         return tensor.contiguous()
-    if tensor.dtype == torch.int64:
+    if tensor.dtype is torch.int64:
         return tensor.clamp(-1, INT32_MAX).int().contiguous()
     raise InputError(f"{name} must be int32 or int64, not {tensor.dtype}")

@@ -2,13 +2,33 @@
 
 from typing import NamedTuple
 
-from kernelpkg.ops.tensors import VECTOR_BYTES, WARP, ceil_div, next_power_of_two
+import torch
+
+from kernelpkg.ops.tensors import FORMAT_NAMES, VECTOR_BYTES, WARP, ceil_div, next_power_of_two
 
 MAX_COLUMNS = 2**20
 MAX_K = 2048
 MAX_SEGMENTS = 10 * 1024  # with the largest k and block, this fills shared memory
 CLUSTERS = 2, 4, 8
+THREADS = 256, 512, 1024
 VECTORS_PER_BLOCK = 2048  # with fewer, sharing a row costs more than it saves
+
+
+class Shape(NamedTuple):
+    dtype: torch.dtype
+    rows: int
+    columns: int
+    k: int
+
+    @property
+    def vectors(self) -> int:
+        """In a row."""
+        return self.columns * self.dtype.itemsize // VECTOR_BYTES
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    has_clusters: bool
 
 
 class Variant(NamedTuple):
@@ -21,42 +41,42 @@ class Variant(NamedTuple):
         return f"{self.blocks}x{self.threads}"
 
 
-class Gpu(NamedTuple):
-    multiprocessors: int
-    has_clusters: bool
-
-
 class Layout(NamedTuple):
     capacity: int  # of the list of candidates
     segment_shift: int  # a segment is 2**segment_shift vectors
     shared_bytes: int
 
 
-def variants(gpu: Gpu) -> list[Variant]:
+def supported(dtype: torch.dtype, columns: int, k: int) -> bool:
+    return dtype in FORMAT_NAMES and 0 < k <= min(MAX_K, columns) and columns <= MAX_COLUMNS
+
+
+def variants(gpu: Gpu, shape: Shape) -> list[Variant]:
+    """Those worth timing, the default first."""
     blocks = (1, *CLUSTERS) if gpu.has_clusters else (1,)
-    return [Variant(b, threads) for b in blocks for threads in (256, 512, 1024)]
+    others = (Variant(b, threads) for b in blocks for threads in THREADS)
+    return list(dict.fromkeys([default_variant(gpu, shape), *others]))
 
 
-def default_variant(gpu: Gpu, rows: int, row_bytes: int, k: int) -> Variant:
+def default_variant(gpu: Gpu, shape: Shape) -> Variant:
     """Spreads few rows over the whole GPU, and packs many onto it two or more at a time."""
-    vectors = row_bytes // VECTOR_BYTES
     blocks = 1
     for more in CLUSTERS if gpu.has_clusters else ():
         # A cluster sits within one part of the chip, so large ones leave multiprocessors over.
         usable = gpu.multiprocessors if more == 2 else gpu.multiprocessors * 3 // 4
-        if more * rows <= usable and more * VECTORS_PER_BLOCK <= vectors:
+        if more * shape.rows <= usable and more * VECTORS_PER_BLOCK <= shape.vectors:
             blocks = more
-    large = rows <= gpu.multiprocessors and (k > 512 or blocks == 1)
-    wanted = next_power_of_two(max(vectors // 8, k // 2, 64))
+    large = shape.rows <= gpu.multiprocessors and (shape.k > 512 or blocks == 1)
+    wanted = next_power_of_two(max(shape.vectors // 8, shape.k // 2, 64))
     return Variant(blocks, min(wanted, 1024 if large else 512))
 
 
-def layout(columns: int, itemsize: int, k: int, threads: int) -> Layout:
+def layout(shape: Shape, threads: int) -> Layout:
     """Segments of about sqrt(vectors / k) vectors balance the maxima against the second read."""
-    vectors = columns * itemsize // VECTOR_BYTES
-    balanced = ((vectors // k).bit_length() - 1) // 2
-    fitting = next_power_of_two(ceil_div(vectors, MAX_SEGMENTS)).bit_length() - 1
+    balanced = ((shape.vectors // shape.k).bit_length() - 1) // 2
+    fitting = next_power_of_two(ceil_div(shape.vectors, MAX_SEGMENTS)).bit_length() - 1
     shift = min(max(balanced, fitting), WARP.bit_length() - 1)
-    capacity = max(2 * next_power_of_two(k), 128)
-    maxima_bytes = max(4 * ceil_div(vectors, 1 << shift), 8 * capacity)
-    return Layout(capacity, shift, 16 * threads + (8 + 2) * capacity + maxima_bytes)
+    capacity = max(2 * next_power_of_two(shape.k), 128)
+    histogram, candidates, chosen = 16 * threads, 8 * capacity, 2 * capacity
+    maxima = max(4 * ceil_div(shape.vectors, 1 << shift), candidates)
+    return Layout(capacity, shift, histogram + candidates + chosen + maxima)

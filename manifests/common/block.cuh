@@ -27,7 +27,7 @@ __device__ inline uint4 load_once(const uint4* from) {
   return v;
 }
 
-// For a kernel launched to overlap the previous one, which hides the launch: waits until that one has
+// For a kernel that hides its launch by overlapping the previous one: waits until that one has
 // ended, and lets the next start. Such a kernel uses neither __restrict__ nor load_once, because a
 // load from memory that is declared constant may be moved above the wait.
 __device__ inline void wait_for_previous_kernel() {

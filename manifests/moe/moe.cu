@@ -26,9 +26,9 @@ ROUTE(256)
 ROUTE(384)
 ROUTE(512)
 
-// A stable counting sort of the assignments, in which each block places one chunk. Every block counts
-// all the assignments for itself: they are few and sit in L2, and so no block waits for another and no
-// workspace is needed. Assignments to no valid expert come last, and their slots are stored inverted.
+// A stable counting sort of the assignments, in which each block places one chunk. Every block
+// counts all the assignments for itself: they are few and sit in L2, and so no block waits for
+// another and no workspace is needed. Those to no valid expert come last; their slot is inverted.
 extern "C" __global__ void __launch_bounds__(SORT_THREADS)
     sort_assignments(const int* __restrict__ chosen, int* __restrict__ slots,
                      int* __restrict__ offsets, int assignments, int experts, int chunk) {

@@ -1,7 +1,7 @@
 // Index tables for block-sparse attention: a thread block per group of adjacent queries.
 //
-// A sorted union needs no sort. Each selected KV block sets its bit in a bitmap in shared memory, and
-// its place in the union is then the number of set bits before it: one scan, and a population count.
+// A sorted union needs no sort. Each selected KV block sets its bit in a bitmap in shared memory.
+// Its place in the union is then the number of set bits before it: a scan and a population count.
 
 #include "block.cuh"
 
@@ -25,7 +25,7 @@ __device__ inline Group find_group(const int* query_offsets, const int* seq_lens
   };
   const int share = ceil_div(requests, blockDim.x);
   const int begin = min(threadIdx.x * share, requests), end = min(begin + share, requests);
-  const int first_seq_len = begin < end ? seq_lens[begin] : 0;  // asked for early, to hide its latency
+  const int first_seq_len = begin < end ? seq_lens[begin] : 0;  // early, to hide its latency
   int mine = 0;
   for (int request = begin; request < end; ++request) mine += groups_of(request);
   const Scan scan = block_scan(mine);
@@ -63,13 +63,14 @@ __device__ inline int count_bits(Word* bitmap, int words) {
   return scan.total;
 }
 
-// The block has `group_size` equal teams of threads, one for each query. Dynamic shared memory holds a
-// bitmap for the page table's width, then 4 bytes and 1 byte for each of a group's `capacity` entries.
+// The block has `group_size` equal teams of threads, one for each query. Dynamic shared memory has
+// a bitmap as wide as the page table, then a logical block and a mask for each possible entry.
+// `lengths` is three tables end to end: the counts, the KV lengths and the groups' offsets.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     sparse_metadata(const int* selected, const int* query_offsets, const int* seq_lens,
-                    const int* page_table, int* blocks, u8* masks, int* counts, int* kv_lens,
-                    int* group_offsets, int tokens, int selections, int requests, int pages,
-                    int block_size, int blocks_per_page, int group_size) {
+                    const int* page_table, int* blocks, u8* masks, int* lengths, int tokens,
+                    int selections, int requests, int pages, int block_size, int blocks_per_page,
+                    int group_size) {
   extern __shared__ Word bitmap[];
   const int table_blocks = pages * blocks_per_page, capacity = group_size * (selections + 1);
   int* logical = reinterpret_cast<int*>(bitmap + ceil_div(table_blocks, 32));
@@ -138,6 +139,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     }
   }
   if (threadIdx.x == 0) {
+    int *counts = lengths, *kv_lens = counts + gridDim.x, *group_offsets = kv_lens + gridDim.x;
     const int in_last = count ? min(block_size, last_visible - logical[count - 1] * block_size) : 0;
     counts[blockIdx.x] = count;
     kv_lens[blockIdx.x] = max(count - 1, 0) * block_size + in_last;

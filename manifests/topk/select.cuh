@@ -1,7 +1,7 @@
 // Selection and sorting of distinct 64-bit items by one block.
 //
 // Both rest on a histogram whose bins span just the range that the items occupy. Real scores crowd
-// into a few exponents, where a radix pass over fixed bits learns little; here one pass usually does.
+// into a few exponents, where a radix pass over fixed bits learns little; here one pass often does.
 //
 // `Items` is a callable that hands each item, once per block, to the visitor that it is given.
 #pragma once
@@ -9,7 +9,7 @@
 #include "block.cuh"
 
 constexpr int BINS_PER_THREAD = 4;  // one uint4
-constexpr u32 CROWDED_BIN = 128;    // ranking within a bin is quadratic, so fuller bins are not tried
+constexpr u32 CROWDED_BIN = 128;    // the most to rank by counting, which is quadratic
 
 // Equal bins over [low, high], the largest items first. The block's size is a power of two.
 struct Bins {

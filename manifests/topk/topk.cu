@@ -8,15 +8,15 @@
 //   2. Find a threshold that about k maxima reach.
 //   3. Read those segments again and keep the numbers that reach it: usually just over k.
 //   4. Sort them.
-// What is compared is an item: a number's key above its inverted column. Items are distinct, so ties
-// go to the lower column, and the result is the same however the work is split.
+// What is compared is an item: a number's key above its inverted column. Items are distinct, so
+// ties go to the lower column, and the result is the same however the work is split.
 
 #include "floats.cuh"
 #include "select.cuh"
 
 constexpr int MAX_THREADS = 1024;
 constexpr int STREAM_LOADS = 8;  // vectors in flight per thread in step 1
-constexpr int GATHER_LOADS = 4;  // and in step 3
+constexpr int GATHER_LOADS = 5;  // in step 3, whose work is usually just over a power of two
 
 #if __CUDA_ARCH__ >= 900
 #define CLUSTER_OF(blocks) __cluster_dims__(blocks)
@@ -31,7 +31,7 @@ struct Scratch {
   u32* histogram;   // BINS_PER_THREAD per thread
   u64* candidates;  // `capacity` items
   u16* chosen;      // `capacity` segment numbers
-  u32* maxima;      // a key per segment; the sort reuses it for `capacity` items
+  u32* maxima;      // a word per segment; the sort reuses it for `capacity` items
 
   __device__ explicit Scratch(int capacity) {
     extern __shared__ uint4 memory[];
@@ -61,38 +61,33 @@ struct Row {
   }
 };
 
-template <class F>
-__device__ inline u32 largest_key(const uint4& v) {
-  u32 word = F::max(F::max(v.x, v.y), F::max(v.z, v.w));
-  if (F::WIDTH == 16) word = F::max(word, word >> 16);
-  return F::key(word);
-}
-
-// Step 1, for thread number `thread` of the `threads` that share the row.
+// Step 1, for thread number `thread` of the `threads` that share the row. It leaves a word of one
+// or two numbers for each segment, and further arithmetic to the next step, which has less to do.
 template <class F>
 __device__ inline void find_maxima(const Row<F>& row, int thread, int threads, u32* maxima) {
   const int lanes = 1 << row.segment_shift;
+  const int stores_below = (thread & (lanes - 1)) == 0 ? row.vectors : 0;
+  u32* to = maxima + (thread >> row.segment_shift);
   for (int first = thread; first - lane_id() < row.vectors; first += STREAM_LOADS * threads) {
     uint4 loaded[STREAM_LOADS];
-    u32 keys[STREAM_LOADS];
+    u32 words[STREAM_LOADS];
     // Past the end, the last vector stands in: it is in the only segment that can be short.
 #pragma unroll
     for (int i = 0; i < STREAM_LOADS; ++i) {
       loaded[i] = row.load(min(first + i * threads, row.vectors - 1));
     }
 #pragma unroll
-    for (int i = 0; i < STREAM_LOADS; ++i) keys[i] = largest_key<F>(loaded[i]);
+    for (int i = 0; i < STREAM_LOADS; ++i) {
+      words[i] = F::max(F::max(loaded[i].x, loaded[i].y), F::max(loaded[i].z, loaded[i].w));
+    }
 #pragma unroll 1
     for (int step = 1; step < lanes; step *= 2) {
 #pragma unroll
-      for (u32& key : keys) key = max(key, __shfl_xor_sync(ALL_LANES, key, step));
+      for (u32& word : words) word = F::max(word, __shfl_xor_sync(ALL_LANES, word, step));
     }
 #pragma unroll
-    for (int i = 0; i < STREAM_LOADS; ++i) {
-      const int vector = first + i * threads;
-      if ((thread & (lanes - 1)) == 0 && vector < row.vectors) {
-        maxima[vector >> row.segment_shift] = keys[i];
-      }
+    for (int i = 0; i < STREAM_LOADS; ++i, to += threads >> row.segment_shift) {
+      if (first + i * threads < stores_below) *to = words[i];
     }
   }
 }
@@ -115,11 +110,13 @@ __device__ __noinline__ void select_from_maxima(const Row<F> row, int k, int cap
   const u32 end_key = end_column < row.columns ? F::key(row.numbers[end_column]) : 0;
 
   if (threadIdx.x == 0) least_key = ~0u, greatest_key = chosen_count = candidate_count = 0;
-  __syncthreads();
+  __syncthreads();  // for the maxima too
   u32 least = ~0u, greatest = end_key;
   for (int s = threadIdx.x; s < segments; s += blockDim.x) {
-    least = min(least, scratch.maxima[s]);
-    greatest = max(greatest, scratch.maxima[s]);
+    const u32 word = scratch.maxima[s];
+    const u32 key = scratch.maxima[s] = F::key(F::WIDTH == 16 ? F::max(word, word >> 16) : word);
+    least = min(least, key);
+    greatest = max(greatest, key);
   }
   least = __reduce_min_sync(ALL_LANES, least);
   greatest = __reduce_max_sync(ALL_LANES, greatest);

@@ -11,7 +11,7 @@ from kernelpkg.ops import (
     topk_fallback,
 )
 
-OPS = [topk._op, sparse._op, routing._op, dispatch._dispatch, dispatch._combine]
+OPS = [topk.op, sparse._op, routing._op, dispatch._dispatch, dispatch._combine]
 FALLBACKS = [
     (topk_fallback, "top_k"),
     (sparse_fallback, "sparse_metadata"),

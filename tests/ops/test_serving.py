@@ -18,7 +18,7 @@ def inputs(device, tokens=6):
         torch.randn(tokens, 64, device=device),
         torch.randint(-1, 40, (tokens, 5), **ints),
         torch.tensor([0, 1, tokens], **ints),
-        torch.randint(tokens, 160, (2,), **ints),
+        torch.randint(100, 160, (2,), **ints),
         torch.randperm(20, **ints).view(2, 10),
     )
 

@@ -42,7 +42,7 @@ def check(inputs, device, block_size, page_size, group_size):
     assert result.kv_lens.tolist() == [kv_len for *_, kv_len in groups]
 
 
-def test_a_small_worked_example(device):
+def test_small_worked_example(device):
     # The queries are tokens 11 to 13 of one request. Block 3 holds tokens 12 to 15.
     inputs = [[2, 0], [0, -1], [1, 1]], [0, 3], [14], [[7, 5]]
     tables = sparse_metadata(*(ints(i).to(device) for i in inputs), block_size=4, page_size=8)

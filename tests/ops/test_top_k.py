@@ -7,6 +7,7 @@ import torch
 from kernelpkg.errors import InputError
 from kernelpkg.ops import top_k, topk, topk_plan
 from kernelpkg.ops.tensors import MAX_SHARED_BYTES
+from kernelpkg.ops.topk_plan import Shape
 from tests.ops import reference
 from tests.ops.reference import FLOATS
 
@@ -70,9 +71,9 @@ def test_every_variant_gives_the_same_result(kernels_only, dtype, columns):
     x = hard_rows(columns, dtype, "cuda")
     values, indices = reference.top_k(x, 2048)
     for k in {min(k, columns) for k in (1, 64, 700, 2048)}:
-        for variant in topk_plan.variants(topk.describe_gpu(0)):
+        for variant in topk_plan.variants(topk.describe_gpu(0), Shape(dtype, *x.shape, k)):
             expected = values[:, :k], indices[:, :k]
-            check(x, k, lambda x, k, variant=variant: topk._fast(x, k, variant), expected)
+            check(x, k, lambda x, k, variant=variant: topk.launch(x, k, variant), expected)
 
 
 def test_random_shapes_strides_and_alignments(device):
@@ -132,15 +133,15 @@ def test_an_impossible_k_is_refused(shape, k):
         top_k(torch.zeros(shape), k)
 
 
-@pytest.mark.parametrize("itemsize", [2, 4])
-def test_every_layout_fits_in_shared_memory(itemsize):
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_layout_fits_in_shared_memory(dtype):
     for columns in [*range(1, 2**20, 4093), 2**20]:
         for k in (1, 63, 64, 65, 1025, 2048):
-            layout = topk_plan.layout(columns, itemsize, min(k, columns), 1024)
+            layout = topk_plan.layout(Shape(dtype, 1, columns, min(k, columns)), 1024)
             assert layout.shared_bytes <= MAX_SHARED_BYTES
 
 
 def test_a_gpu_without_clusters_is_never_given_one():
     gpu = topk_plan.Gpu(multiprocessors=108, has_clusters=False)
-    chosen = [*topk_plan.variants(gpu), topk_plan.default_variant(gpu, 1, 2**22, 8)]
+    chosen = topk_plan.variants(gpu, Shape(torch.float32, 1, 2**20, 8))
     assert {variant.blocks for variant in chosen} == {1}

@@ -1,0 +1,30 @@
+"""The built-in ops beside their peers. Needs a GPU and, but for `tuning`, FlashInfer 0.7.
+
+    python -m benchmarks.ops [topk] [sparse] [moe] [tuning]
+
+A pair "a / b" is in graph replay and then eagerly. Times are microseconds per call.
+"""
+
+import importlib
+import sys
+
+import torch
+
+import kernelpkg
+
+MODULES = {"topk": "topk", "sparse": "sparse_metadata", "moe": "moe", "tuning": "topk"}
+
+
+def main(parts: list[str]) -> None:
+    if not set(parts) <= MODULES.keys():
+        raise SystemExit(__doc__)
+    for module in [kernelpkg.get(MODULES[part]) for part in parts]:
+        module.wait()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for part in parts:
+        with torch.inference_mode():
+            importlib.import_module(f"benchmarks.ops.{part}").main()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(MODULES))

@@ -1,0 +1,33 @@
+"""Sorted top-k of a vocabulary, beside FlashInfer and torch."""
+
+import itertools
+from functools import partial
+
+import flashinfer
+import torch
+
+from benchmarks.ops.timing import INPUT_SETS, copy_bandwidth, measure, print_header, print_row
+from kernelpkg.ops import top_k, topk_fallback
+
+COLUMNS = 152064
+
+
+def main() -> None:
+    bandwidth = copy_bandwidth()
+    for dtype in (torch.float32, torch.bfloat16):
+        print_header(
+            f"top_k, {dtype}, {COLUMNS} columns; a copy moves {bandwidth / 1e6:.2f} TB/s",
+            *("rows", "k", "kernelpkg", "FlashInfer", "torch.topk", "fallback"),
+            *("x FlashInfer", "x torch", "reads"),
+        )
+        for rows, k in itertools.product((1, 8, 64, 256), (8, 64, 1024)):
+            inputs = [
+                (torch.randn(rows, COLUMNS, device="cuda", dtype=dtype), k)
+                for _ in range(INPUT_SETS)
+            ]
+            calls = top_k, partial(flashinfer.top_k, sorted=True), torch.topk, topk_fallback.top_k
+            assert all(torch.equal(call(*inputs[0])[0], top_k(*inputs[0])[0]) for call in calls)
+            ours, peer, plain, fallback = (measure(call, inputs) for call in calls)
+            reads = ours.graph * bandwidth / inputs[0][0].nbytes
+            ratios = peer.over(ours), plain.over(ours), f"{reads:.2f}"
+            print_row(rows, k, ours, peer, plain, fallback, *ratios)
