@@ -3,6 +3,7 @@
 Goal: no more than torch.add's, and at most half of Triton's.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -38,9 +39,10 @@ def main() -> None:
     module.wait()
     x, y = torch.randn(2, SIZE, device="cuda")
     bound = module.kernels.scale[4, 256]
+    grids = itertools.cycle(range(5, 600))  # more than a kernel remembers
     calls = {
         "kernelpkg": lambda: module.kernels.scale[4, 256](x, y, SIZE),
-        "kernelpkg, tuple grid": lambda: module.kernels.scale[(4, 1), (256, 1)](x, y, SIZE),
+        "kernelpkg, a new grid": lambda: module.kernels.scale[next(grids), 256](x, y, SIZE),
         "kernelpkg, brackets kept": lambda: bound(x, y, SIZE),
         "torch.add": lambda: torch.add(x, x),
         "torch.add, out=": lambda: torch.add(x, x, out=y),

@@ -30,11 +30,11 @@ def start(top: Path, name: str, *wrapper: object) -> dict[str, float]:
 
 def main(top: Path) -> None:
     recorded, registry = top / "recorded", top / "registry"
-    start(top, "recording", *KERNELPKG, "record", "-o", recorded, "--version", "1", "--")
+    cold = start(top, "cold", *KERNELPKG, "record", "-o", recorded, "--version", "1", "--")
     publish = [*KERNELPKG, "build", recorded, "--publish", registry]
     subprocess.run(publish, env=os.environ | {"KERNELPKG_CACHE": str(top / "cache")}, check=True)
     shutil.rmtree(recorded)
-    cold = start(top, "cold")
+    cold["process"] = cold["script"]  # a plain cold start would not pay for `record`
     run = "run", "caches/triton==1", "--registry", registry, "--require-warm", "--"
     warm = start(top, "warm", *KERNELPKG, *run)
     assert warm["checksum"] == cold["checksum"]

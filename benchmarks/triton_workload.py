@@ -6,9 +6,11 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-import triton
-import triton.language as tl
+STARTED = time.time()
+
+import torch  # noqa: E402
+import triton  # noqa: E402
+import triton.language as tl  # noqa: E402
 
 
 @triton.jit
@@ -73,11 +75,12 @@ def main() -> None:
         for dtype in (torch.float16, torch.bfloat16)
     ]
     began = time.time()
-    results = [block(*model, tile) for model, tile in itertools.product(models, (16, 32, 64, 128))]
+    results = [block(*model, tile) for model, tile in itertools.product(models, (32, 64))]
     checksum = sum(result.cpu().double().sum().item() for result in results)
     ended = time.time()
-    report = {"work": ended - began, "ended": ended, "compiles": hits.count(False)}
-    Path(sys.argv[1]).write_text(json.dumps(report | {"checksum": checksum}))
+    times = {"work": ended - began, "script": ended - STARTED, "ended": ended}
+    report = times | {"compiles": hits.count(False), "checksum": checksum}
+    Path(sys.argv[1]).write_text(json.dumps(report))
 
 
 if __name__ == "__main__":

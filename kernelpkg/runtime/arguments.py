@@ -1,6 +1,5 @@
 """Checking a launch against its kernel's signature. None of this needs a GPU."""
 
-import ctypes
 import numbers
 import operator
 import struct
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from kernelpkg.errors import LaunchError
 from kernelpkg.model.signature import TYPE_CODES, Param, Signature, format_signature
-from kernelpkg.runtime.driver import Shape
+from kernelpkg.runtime.driver import SLOT, Shape
 
 _MOST_BLOCKS = 2**31 - 1
 _MOST_BLOCKS_YZ = 65535
@@ -24,7 +23,6 @@ _LIMITS = {
     "block": (_MOST_THREADS, _MOST_THREADS, _MOST_THREADS_Z),
 }
 _PADDING = {1: (1, 1), 2: (1,), 3: ()}
-_SLOT = 8
 _HOW_TO_LAUNCH = "write kernel[grid, block](...) or kernel[grid, block, shared_bytes](...)"
 
 
@@ -35,20 +33,10 @@ class Layout(NamedTuple):
     nulls: tuple[int, ...]
 
 
-class Params:
-    """Memory for one launch's values, and the array of pointers to them that the driver takes."""
-
-    def __init__(self, count: int) -> None:
-        self.values = (ctypes.c_uint64 * count)()
-        first = ctypes.addressof(self.values)
-        self._pointers = (ctypes.c_void_p * count)(*range(first, first + count * _SLOT, _SLOT))
-        self.address = ctypes.addressof(self._pointers) if count else 0
-
-
-def packer(signature: Signature) -> struct.Struct:
-    """Writes each value into its slot of `Params.values`, and refuses one that does not fit."""
+def packer(signature: Signature, more: str = "") -> struct.Struct:
+    """Writes each value into its slot, and refuses one that does not fit."""
     codes = (TYPE_CODES[param.type] for param in signature)
-    return struct.Struct("=" + "".join(f"{c}{_SLOT - struct.calcsize(c)}x" for c in codes))
+    return struct.Struct("=" + "".join(f"{c}{SLOT - struct.calcsize(c)}x" for c in codes) + more)
 
 
 def layout_of(name: str, signature: Signature, arguments: Sequence[object]) -> Layout:

@@ -1,9 +1,15 @@
-"""The calls to the CUDA driver. Importing this starts nothing; loading a kernel starts CUDA."""
+"""The calls to the CUDA driver. Importing this starts nothing; loading a kernel starts CUDA.
 
+The two calls that every launch makes go through ctypes, on memory that is laid out beforehand,
+which spares converting a dozen Python objects each time. All others use cuda-bindings.
+"""
+
+import ctypes
 import functools
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from cuda.bindings import driver as cuda
@@ -13,51 +19,74 @@ from kernelpkg.errors import LaunchError
 # A launch's grid (x, y, z), block (x, y, z) and bytes of dynamic shared memory.
 Shape = tuple[int, int, int, int, int, int, int]
 
+SLOT = 8  # bytes for each argument, whatever its type
+# A CUlaunchConfig: the packed shape and the stream, which vary, and then its attributes.
+SHAPE = struct.Struct("=7I")
+SHAPE_AND_STREAM = f"{SHAPE.size}s4xQ"
+_CONFIG = struct.Struct(f"={SHAPE_AND_STREAM}QI4x")
+
 _FIRST_WITH_OVERLAP = 9, 0
 
 
-class Function(NamedTuple):
-    """A kernel that is loaded on one device."""
+class Frame:
+    """The memory of one launch: a slot for each argument, and then the configuration."""
 
-    handle: Any
-    context: int
-    most_threads: int
-    most_shared_bytes: int
-    can_overlap: bool
+    def __init__(self, count: int, attributes: int) -> None:
+        self.memory = bytearray(count * SLOT) + _CONFIG.pack(b"", 0, attributes, bool(attributes))
+        first = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        end = first + count * SLOT
+        self.config = ctypes.c_void_p(end)
+        self.params = (ctypes.c_void_p * count)(*range(first, end, SLOT)) if count else None
+        self.context = (ctypes.c_uint64 * 1)()
 
 
-def load_function(image: bytes, name: str, device: int) -> Function:
-    """Load a kernel of a cubin, and let it use all the shared memory that the device has."""
-    what = f"cannot load the kernel {name} on cuda:{device}"
-    with current(context := _primary_context(device)):
-        kernel = _call(what, cuda.cuLibraryGetKernel, _library(image), name.encode())
-        handle = _call(what, cuda.cuKernelGetFunction, kernel)
+class Function:
+    """A kernel that is loaded on one device, and may use all the shared memory that it has."""
+
+    def __init__(self, image: bytes, name: str, device: int, overlap: bool = False) -> None:
+        what = f"cannot load the kernel {name} on cuda:{device}"
         attribute = cuda.CUfunction_attribute
-        threads, static = (
-            _call(what, cuda.cuFuncGetAttribute, which, handle)
-            for which in (
-                attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-                attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+        self._context = _primary_context(device)
+        with _current(self._context):
+            kernel = _call(what, cuda.cuLibraryGetKernel, _library(image), name.encode())
+            handle = _call(what, cuda.cuKernelGetFunction, kernel)
+            self.most_threads, static = (
+                _call(what, cuda.cuFuncGetAttribute, which, handle)
+                for which in (
+                    attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                    attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                )
             )
-        )
-        # Raising the limit costs a launch nothing, and doing it once leaves no race for threads.
-        limit = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-        shared = _call(what, cuda.cuDeviceGetAttribute, limit, device) - static
-        dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call(what, cuda.cuFuncSetAttribute, handle, dynamic, shared)
-    can_overlap = torch.cuda.get_device_capability(device) >= _FIRST_WITH_OVERLAP
-    return Function(handle, context, threads, shared, can_overlap)
+            # A high limit costs a launch nothing, and setting it once leaves threads no race.
+            limit = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+            self.most_shared_bytes = _call(what, cuda.cuDeviceGetAttribute, limit, device) - static
+            dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call(what, cuda.cuFuncSetAttribute, handle, dynamic, self.most_shared_bytes)
+        overlap = overlap and torch.cuda.get_device_capability(device) >= _FIRST_WITH_OVERLAP
+        self._attributes: int = _overlap_attribute().getPtr() if overlap else 0
+        self._handle = ctypes.c_void_p(int(handle))
+        self._device = device
+        self._idle: list[Frame] = []  # a launch takes one out, so no two threads share one
+        self._stream = torch._C._cuda_getCurrentRawStream  # the public way costs a launch's time
+        # Only reading a thread's context is sure not to block, so only that keeps the GIL.
+        self._get_context = ctypes.PyDLL("libcuda.so.1").cuCtxGetCurrent
+        self._launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
-
-def launch(function: Function, shape: Shape, device: int, params: int, overlap: bool) -> Any:
-    """Queue a kernel on torch's current stream. Returns the driver's status, which is 0 if good."""
-    if int(cuda.cuCtxGetCurrent()[1] or 0) != function.context:
-        with current(function.context):  # another device is current, or the thread is new
-            return launch(function, shape, device, params, overlap)
-    stream = torch._C._cuda_getCurrentRawStream(device)  # the public way costs as much as a launch
-    if overlap and function.can_overlap:
-        return cuda.cuLaunchKernelEx(_overlapping(shape, stream), function.handle, params, 0)[0]
-    return cuda.cuLaunchKernel(function.handle, *shape, stream, params, 0)[0]
+    def launch(self, pack_into: Any, values: list[Any], shape: bytes) -> int:
+        """Queue it on torch's current stream. Returns the driver's status, which is 0 if good."""
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = Frame(len(values), self._attributes)
+        pack_into(frame.memory, 0, *values, shape, self._stream(self._device))
+        self._get_context(frame.context)
+        if frame.context[0] == self._context:
+            status: int = self._launch(frame.config, self._handle, frame.params, None)
+        else:
+            with _current(self._context):  # another device is current, or the thread is new
+                status = self._launch(frame.config, self._handle, frame.params, None)
+        self._idle.append(frame)
+        return status
 
 
 def current_device() -> int:
@@ -65,8 +94,14 @@ def current_device() -> int:
     return torch.cuda.current_device()
 
 
+def explain(status: int) -> str:
+    result = cuda.CUresult(status)
+    text = cuda.cuGetErrorString(result)[1]
+    return f"{text.decode()} ({result.name})" if text else str(result.name)
+
+
 @contextmanager
-def current(context: int) -> Iterator[None]:
+def _current(context: int) -> Iterator[None]:
     _call("cannot use the GPU", cuda.cuCtxPushCurrent, context)
     try:
         yield
@@ -74,23 +109,13 @@ def current(context: int) -> Iterator[None]:
         cuda.cuCtxPopCurrent()
 
 
-def explain(status: Any) -> str:
-    text = cuda.cuGetErrorString(status)[1]
-    return f"{text.decode()} ({status.name})" if text else str(status.name)
-
-
-@functools.lru_cache(maxsize=256)
-def _overlapping(shape: Shape, stream: int) -> Any:
-    """A configuration for programmatic dependent launch."""
+@functools.cache
+def _overlap_attribute() -> Any:
+    """Asks for programmatic dependent launch."""
     attribute = cuda.CUlaunchAttribute()
     attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
-    config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
-    config.hStream = stream
-    config.attrs, config.numAttrs = [attribute], 1
-    return config
+    return attribute
 
 
 @functools.cache
@@ -120,7 +145,7 @@ def _call(what: str, function: Any, *arguments: object) -> Any:
     status, *results = function(*arguments)
     if status:
         raise LaunchError(
-            f"{what}: {explain(status)}",
+            f"{what}: {explain(int(status))}",
             "`kernelpkg doctor` shows the GPU and its driver; KERNELPKG_ARCH, if set, must match",
         )
     return results[0] if results else None

@@ -1,13 +1,13 @@
 """`module.kernels.NAME[grid, block](*arguments)`.
 
-A launch costs a few microseconds of host time, so its path does as little as it can: types are
-checked once for each mix of them, `struct` checks the ranges as it packs, and the reason for a
-failure is worked out only after it.
+A launch costs a few microseconds of host time, so its path does as little as it can: shapes are
+remembered, types are checked once for each mix of them, `struct` checks the ranges as it packs, and
+the reason for a failure is worked out only after it.
 """
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -19,16 +19,17 @@ from kernelpkg.runtime import driver, launch_op
 from kernelpkg.runtime.acquire import Acquisition
 from kernelpkg.runtime.arguments import (
     Layout,
-    Params,
     check_values,
     layout_of,
     packer,
     plain_shape,
     shape_of,
 )
-from kernelpkg.runtime.driver import Function, Shape
+from kernelpkg.runtime.driver import SHAPE, SHAPE_AND_STREAM, Function, Shape
 
 Launch = Callable[..., None]
+
+_MOST_REMEMBERED = 256  # shapes for each kernel
 
 
 class NoSuchKernelError(LaunchError, AttributeError):
@@ -62,10 +63,10 @@ class Kernel:
         self._name = name
         self._overlap = overlap
         self._signature = acquisition.require().bundle.kernels[name].params
-        self._pack = packer(self._signature).pack_into
+        self._pack = packer(self._signature, SHAPE_AND_STREAM).pack_into
         self._layouts: dict[tuple[type, ...], Layout] = {}
-        self._functions: dict[int, Function] = {}
-        self._idle: list[Params] = []  # a launch takes one out, so no two threads share one
+        self._functions: dict[int | None, Function] = {}
+        self._launches: dict[object, Launch] = {}
         self._number = launch_op.register(self)
 
     def __repr__(self) -> str:
@@ -80,11 +81,11 @@ class Kernel:
     def __getitem__(self, index: Any) -> Launch:
         if is_dynamo_compiling():
             return functools.partial(launch_op.record, self._number, index)
-        if shape := plain_shape(index):
-            return functools.partial(self._launch, shape)
-        if launch_op.is_symbolic(index):
-            return functools.partial(launch_op.record, self._number, index)
-        return functools.partial(self._launch, shape_of(self._name, index))
+        try:
+            launch = self._launches.get(index)
+        except TypeError:  # it holds a list or a symbolic size
+            launch = None
+        return launch or self._bind(index)
 
     @functools.cached_property
     def overlapping(self) -> "Kernel":
@@ -95,47 +96,56 @@ class Kernel:
         """
         return Kernel(self._acquisition, self._name, overlap=True)
 
-    def _launch(self, shape: Shape, *arguments: Any) -> None:
-        if is_dynamo_compiling():  # the brackets were outside the compiled function
-            return launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
-        types = (*map(type, arguments),)
-        if (layout := self._layouts.get(types)) is None:
-            if launch_op.is_symbolic(arguments):
-                return launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
-            layout = self._layouts[types] = layout_of(self._name, self._signature, arguments)
+    def _bind(self, index: Any) -> Launch:
+        plain = plain_shape(index)
+        if not plain and launch_op.is_symbolic(index):
+            return functools.partial(launch_op.record, self._number, index)
+        shape = plain or shape_of(self._name, index)
+        packed = SHAPE.pack(*shape) if shape[0] and shape[1] and shape[2] else b""
+        launch = functools.partial(self._launch, shape, packed)
+        if plain and type(index) is tuple:
+            if len(self._launches) >= _MOST_REMEMBERED:
+                self._launches.clear()
+            self._launches[index] = launch
+        return launch
+
+    def _launch(self, shape: Shape, packed: bytes, *arguments: Any) -> None:
+        """`packed` is the shape as the driver takes it, or empty for an empty grid."""
+        if is_dynamo_compiling() or not (layout := self._layouts.get((*map(type, arguments),))):
+            if is_dynamo_compiling() or launch_op.is_symbolic(arguments):
+                launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
+                return
+            layout = layout_of(self._name, self._signature, arguments)
+            self._layouts[tuple(map(type, arguments))] = layout
         tensors, nulls = layout
         values = [*arguments]
         try:
-            params = self._idle.pop()
-        except IndexError:
-            params = Params(len(values))
-        try:
             device = arguments[tensors[0]].get_device() if tensors else None
+            function = self._functions.get(device) or self._load(device, arguments)
             for at in tensors:
                 tensor = arguments[at]
-                on_device = tensor.is_cuda and tensor.get_device() == device
-                values[at] = tensor.data_ptr() if on_device else None  # which cannot be packed
+                # None cannot be packed, so a tensor on another device fails like any bad value.
+                values[at] = tensor.data_ptr() if tensor.get_device() == device else None
             for at in nulls:
                 values[at] = 0
-            self._pack(params.values, 0, *values)
+            if not packed:
+                check_values(self._name, self._signature, arguments)
+            elif status := function.launch(self._pack, values, packed):
+                raise self._failure(function, shape, status)
         except (struct.error, OverflowError, RuntimeError):
             check_values(self._name, self._signature, arguments)
             raise
-        if device is None:
-            device = driver.current_device()
-        function = self._functions.get(device) or self._load(device)
-        if shape[0] and shape[1] and shape[2]:
-            if status := driver.launch(function, shape, device, params.address, self._overlap):
-                raise self._failure(function, shape, status)
-            self._idle.append(params)
-        return None
 
-    def _load(self, device: int) -> Function:
-        function = load_kernel(self._acquisition.on_device(device), self._name, device)
-        self._functions[device] = function
-        return function
+    def _load(self, device: int | None, arguments: Sequence[object]) -> Function:
+        """With no tensor to name a device, it is the current one."""
+        check_values(self._name, self._signature, arguments)
+        device = driver.current_device() if device is None else device
+        if device not in self._functions:
+            acquisition = self._acquisition.on_device(device)
+            self._functions[device] = load_kernel(acquisition, self._name, device, self._overlap)
+        return self._functions[device]
 
-    def _failure(self, function: Function, shape: Shape, status: Any) -> LaunchError:
+    def _failure(self, function: Function, shape: Shape, status: int) -> LaunchError:
         if shape[6] > function.most_shared_bytes:
             hint = f"this GPU gives it at most {function.most_shared_bytes} bytes of shared memory"
         elif shape[3] * shape[4] * shape[5] > function.most_threads:
@@ -149,6 +159,8 @@ class Kernel:
         )
 
 
-def load_kernel(acquisition: Acquisition, name: str, device: int) -> Function:
+def load_kernel(
+    acquisition: Acquisition, name: str, device: int, overlap: bool = False
+) -> Function:
     file = acquisition.require().bundle.kernels[name].file
-    return driver.load_function(acquisition.images[file], name, device)
+    return Function(acquisition.images[file], name, device, overlap)

@@ -115,6 +115,12 @@ def test_a_launch_compiles_to_one_operator_that_keeps_its_checks(probes):
     assert graph.count("kernelpkg.launch") == 1
 
 
+def test_brackets_outside_the_compiled_function(probes):
+    launch = probes.kernels.add[1, 32]
+    with pytest.raises(LaunchError, match="not a CPU tensor"):
+        torch.compile(lambda x: launch(x, x, 1, 1), fullgraph=True, backend="eager")(torch.ones(1))
+
+
 def test_fake_tensors_are_traced_and_never_launched(probes):
     def add(x, y):
         probes.kernels.add[x.numel() // 256, 256](x, y, 0.5, x.numel())

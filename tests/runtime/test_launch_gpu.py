@@ -53,6 +53,8 @@ def test_shared_memory_above_48_kb_and_the_limits_of_a_kernel(probes):
         probes.kernels.reverse[1, 256, 4](x, y.cpu(), 1)
     with pytest.raises(LaunchError, match=r"\(x: ptr\) needs a dense tensor"):
         probes.kernels.reverse[1, 256, 4](x.to_sparse(), y, 1)
+    with pytest.raises(LaunchError, match="cannot hold 2147483648"):
+        probes.kernels.reverse[1, 256, 4](x, y, 2**31)
     assert torch.equal(add(probes, x, 1), x + 1)
 
 
@@ -133,16 +135,17 @@ def test_memory_stays_flat_over_varied_launches(probes):
         early, late = held_after(range(100)), held_after(range(10_000))
     finally:
         tracemalloc.stop()
-    assert late - early < 10_000
+    assert late - early < 200_000  # the shapes that a kernel remembers
 
 
 def test_under_the_compiler(probes):
+    kept = probes.kernels.add[1, 4]
     weight = torch.nn.Parameter(torch.ones(1000, device="cuda"))
 
     @torch.compile(fullgraph=True, dynamic=True)
     def step(x):
         y = add(probes, x.sin(), 0.5) * 2
-        probes.kernels.add[1, 4](y, y, 1.0, 4)
+        kept(y, y, 1.0, 4)
         return y + add(probes, weight, 1).sum()
 
     for size in (300, 7000):
