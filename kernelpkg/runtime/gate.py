@@ -78,9 +78,7 @@ class Gate:
             _load(self.acquisition, device)
         except KernelpkgError as error:
             self.error = error
-        except (
-            Exception
-        ) as error:  # whatever it is, the server goes on, and no rank is left waiting
+        except Exception as error:  # the server must go on, and no rank be left waiting
             self.error = KernelpkgError(f"cannot load {self.name}: {error!r}")
         return None if self.error else self.acquisition.require().bundle.sources_id
 
@@ -140,9 +138,8 @@ class Gate:
 def gate_for(acquisition: Acquisition, auto: bool = True, device: int | None = None) -> Gate:
     """So a switch that is made after `agree()` goes the way that its module was agreed."""
     for gate in gates:
-        if (gate.auto, gate._device is None) == (auto, device is None) and gate._serves(
-            acquisition
-        ):
+        is_alike = gate.auto == auto and (gate._device is None) == (device is None)
+        if is_alike and gate._serves(acquisition):
             if not gate.is_open:
                 gate.renew(acquisition)
             return gate

@@ -56,7 +56,12 @@ class Kernels:
 
 
 class Kernel:
-    """`kernel[grid, block]` or `kernel[grid, block, shared_bytes]` gives a function to call."""
+    """`kernel[grid, block]` or `kernel[grid, block, shared_bytes]` gives a function to call.
+
+    `kernel.overlapping` is the same under programmatic dependent launch, on the GPUs that have it.
+    It may then start before the previous kernel of its stream ends, so it must call
+    `cudaGridDependencySynchronize()` before it touches memory.
+    """
 
     def __init__(self, acquisition: Acquisition, name: str, overlap: bool = False) -> None:
         self._acquisition = acquisition
@@ -68,6 +73,7 @@ class Kernel:
         self._functions: dict[int | None, Function] = {}
         self._launches: dict[object, Launch] = {}
         self._number = launch_op.register(self)
+        self.overlapping: Kernel = self if overlap else Kernel(acquisition, name, overlap=True)
 
     def __repr__(self) -> str:
         return f"<kernel {format_signature(self._name, self._signature)}>"
@@ -86,15 +92,6 @@ class Kernel:
         except TypeError:  # it holds a list or a symbolic size
             launch = None
         return launch or self._bind(index)
-
-    @functools.cached_property
-    def overlapping(self) -> "Kernel":
-        """This kernel under programmatic dependent launch, on the GPUs that have it (9.0 on).
-
-        It may start before the previous kernel of its stream ends, so it must call
-        `cudaGridDependencySynchronize()` before it touches memory.
-        """
-        return Kernel(self._acquisition, self._name, overlap=True)
 
     def _bind(self, index: Any) -> Launch:
         plain = plain_shape(index)
