@@ -26,6 +26,10 @@ from tests.support.server import serving
 PER_MODULE = 20
 
 
+def show(what: str, count: int, seconds: float, megabytes: float) -> None:
+    print(f"{what:<20}{count:>7}: {seconds * 1e3:7.1f} ms {megabytes:7.1f} MB")
+
+
 def index_of(name: str, listing: Listing, count: int) -> bytes:
     digests = (codec.digest_of([name, number]) for number in range(count))
     return sign(Index(name, 1, tuple(listing._replace(digest=d) for d in digests)), [])
@@ -86,7 +90,7 @@ def parsers(listing: Listing) -> None:
             parse(data)
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            print(f"{what:<20}{count:>7}: {min(times) * 1e3:7.1f} ms {peak / 1e6:7.1f} MB")
+            show(what, count, min(times), peak / 1e6)
 
 
 def downloads(work: Path) -> None:
@@ -94,9 +98,7 @@ def downloads(work: Path) -> None:
         files = {f"{n % 50}/{n}": os.urandom(10_000) for n in range(count)}
         publish(write_module(work / str(count), f"n{count}", files=files), work / "registry")
         cost = kernelpkg("download-kernels", f"n{count}==1.0", "--registry", work / "registry")
-        print(
-            f"{'download, files':<20}{count:>7}: {cost.seconds * 1e3:7.1f} ms {cost.megabytes:7.1f} MB"
-        )
+        show("download, files", count, cost.seconds, cost.megabytes)
 
 
 def main() -> None:

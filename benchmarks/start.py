@@ -47,7 +47,7 @@ def main() -> None:
                 server.closing.set()
                 eventually(lambda: not mentioning(work))
         print(
-            f"{'get() on a miss, registry stalled':<34}{median(misses):7.1f} ms, worst {max(misses):.1f}"
+            f"get() on a miss, registry stalled {median(misses):7.1f} ms, worst {max(misses):.1f}"
         )
         print(f"{'the GPU probe':<34}{float(python('-c', PROBE).output) * 1e3:7.1f} ms")
 

@@ -35,7 +35,7 @@ class _Commands(click.Group):
         for title, names in _SECTIONS.items():
             commands = [(name, self.get_command(ctx, name)) for name in names]
             with formatter.section(title):
-                formatter.write_dl([(n, c.get_short_help_str(70)) for n, c in commands if c])
+                formatter.write_dl([(n, c.get_short_help_str(90)) for n, c in commands if c])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

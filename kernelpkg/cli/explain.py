@@ -17,7 +17,7 @@ from kernelpkg.sources.find import read_pins
 
 
 @click.command("explain")
-@click.argument("module")
+@click.argument("module", shell_complete=options.complete_module)
 @options.host_and_sources
 @options.as_json
 def command(module: str, as_json: bool, **flags: Any) -> None:
@@ -56,7 +56,7 @@ def _place(name: str, trace: Iterable[Verdict], error: Exception | None = None) 
     candidates = [
         {
             "digest": candidate.digest,
-            "target": str(candidate.target),
+            "target": candidate.target,
             "where": candidate.where,
             "taken": reason is None,
             "reason": reason,
@@ -74,6 +74,6 @@ def _lines(item: Json) -> Iterable[str]:
         yield f"{place['place']}:"
         for candidate in place["candidates"]:
             verdict = "taken" if candidate["taken"] else f"rejected: {candidate['reason']}"
-            yield f"  {candidate['target']:<15} {candidate['digest'][:12]}  {verdict}"
+            yield f"  {candidate['target']!s:<15} {candidate['digest'][:12]}  {verdict}"
         if not place["candidates"]:
             yield f"  {place['error'] or 'no bundle of this module'}".replace("\n", "\n  ")

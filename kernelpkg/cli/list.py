@@ -82,7 +82,7 @@ def _row(
     return {
         "name": name,
         "versions": versions,
-        "target": str(bundle.target),
+        "target": bundle.target,
         "kind": bundle.kind,
         "bytes": size,
         "digest": bundle.digest,

@@ -46,7 +46,7 @@ def command(
     pins = [pin for spec in specs for pin in _pins_of(spec, gpus, downloader)]
     with writing_to(output):
         write_atomically(output.absolute(), format_lock(pins))
-    rows = [pin._asdict() | {"target": str(pin.target)} for pin in pins]
+    rows = [pin._asdict() for pin in pins]
     if not as_json:
         print_table(
             ("module", "version", "target", "bundle"),

@@ -45,7 +45,7 @@ def command(registry: str, to: str, lock: str | None, keys: tuple[str, ...], as_
             digests = None if pins is None else {pin.digest for pin in pins if pin.name == name}
             try:
                 rows += (
-                    {"name": name, "target": str(b.target), "digest": b.digest, "copied": copied}
+                    {"name": name, "target": b.target, "digest": b.digest, "copied": copied}
                     for b, copied in mirror_module(source, writer, name, digests, work, track)
                 )
             except KernelpkgError as error:

@@ -1,9 +1,13 @@
 """Options that several commands share. Those named after a setting go to `load_settings`."""
 
+import os
 from collections.abc import Callable
+from glob import escape, glob
 from typing import Any, TypeVar
 
 import click
+
+from kernelpkg.sources.find import builtin_names
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -13,7 +17,13 @@ def _note_json(ctx: click.Context, _param: click.Parameter, value: bool) -> bool
     return value
 
 
-modules = click.argument("modules", nargs=-1, metavar="[MODULE]...")
+def complete_module(_ctx: click.Context, _param: click.Parameter, start: str) -> list[str]:
+    paths = (f"{path}/" if os.path.isdir(path) else path for path in glob(f"{escape(start)}*"))
+    known = (*builtin_names(), *(path for path in paths if path.endswith(("/", ".toml"))))
+    return sorted(name for name in known if name.startswith(start))
+
+
+modules = click.argument("modules", nargs=-1, metavar="[MODULE]...", shell_complete=complete_module)
 as_json = click.option(
     "--json", "as_json", is_flag=True, callback=_note_json, help="Print the result as JSON."
 )

@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
             "host": str(self.host.arch),
             "state": self.state,
             "origin": self.origin,
-            "target": self.bundle and str(self.bundle.target),
+            "target": self.bundle and self.bundle.target,
             "digest": self.bundle and self.bundle.digest,
             "path": self.entry and str(self.entry.path),
             "download_bytes": self.downloaded,

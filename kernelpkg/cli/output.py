@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 import click
 
 from kernelpkg.errors import KernelpkgError
-from kernelpkg.model.codec import Json
+from kernelpkg.model.codec import Json, target_to_json
+from kernelpkg.model.host import Target
 
 _GENERAL_HINT = "`kernelpkg doctor` checks this machine and its settings"
 
@@ -23,7 +24,16 @@ def finish(document: Json, as_json: bool, errors: Sequence[KernelpkgError] = ())
 
 
 def print_json(document: Json) -> None:
-    click.echo(json.dumps(document, indent=2))
+    click.echo(json.dumps(_with_targets_spelt_out(document), indent=2))
+
+
+def _with_targets_spelt_out(value: object) -> object:
+    """One row serves a table, where a target is a word, and JSON, where it has fields."""
+    if isinstance(value, Target):
+        return target_to_json(value)
+    if isinstance(value, dict):
+        return {key: _with_targets_spelt_out(item) for key, item in value.items()}
+    return list(map(_with_targets_spelt_out, value)) if isinstance(value, list) else value
 
 
 def print_error(error: KernelpkgError) -> None:

@@ -57,16 +57,16 @@ class Change(NamedTuple):
 
     change: str
     name: str
-    target: str
+    target: Target
     old: str | None
     new: str | None
 
 
 def compare(old: Iterable[Pin], new: Iterable[Pin]) -> list[Change]:
-    cells: dict[tuple[str, str], tuple[list[Pin], list[Pin]]] = {}
+    cells: dict[tuple[str, Target], tuple[list[Pin], list[Pin]]] = {}
     for side, pins in enumerate((old, new)):
         for pin in pins:
-            cells.setdefault((pin.name, str(pin.target)), ([], []))[side].append(pin)
+            cells.setdefault((pin.name, pin.target), ([], []))[side].append(pin)
 
     def labels(pins: list[Pin]) -> str | None:
         return ", ".join(sorted({pin.version for pin in pins})) or None
@@ -77,6 +77,5 @@ def compare(old: Iterable[Pin], new: Iterable[Pin]) -> list[Change]:
         reused = {pin.digest for pin in after} <= {pin.digest for pin in before}
         return "reused" if reused else "rebuilt"
 
-    return [
-        Change(change(*pins), *cell, *map(labels, pins)) for cell, pins in sorted(cells.items())
-    ]
+    changes = (Change(change(*pins), *cell, *map(labels, pins)) for cell, pins in cells.items())
+    return sorted(changes, key=lambda item: (item.name, str(item.target)))

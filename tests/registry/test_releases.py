@@ -41,9 +41,9 @@ def test_a_lock_is_stable_covers_every_target_and_diffs(releases, registry, tmp_
     run("lock", *again)
     assert (tmp_path / "l").read_text() == old.read_text()
     assert old.read_text().count("[[bundle]]") == 6
-    assert {row["target"] for row in report("lock", *again, "--arch", "8.6")["bundles"]} == {
-        "sm_80"
-    }
+    assert {
+        row["target"]["arch"] for row in report("lock", *again, "--arch", "8.6")["bundles"]
+    } == {"sm_80"}
     assert "sm_100" in run("lock", *again, "--arch", "8.6 10.0", code=1).stderr
 
     changes = {row["name"]: row["change"] for row in report("diff", old, new)["changes"]}
@@ -106,7 +106,7 @@ def test_a_yank_hides_every_layer_stops_a_rebuild_and_is_undone(
     run("prewarm", scale, "--arch", "8.0")
     assert "the lock file overrides" in run("prewarm", "--lock", tmp_path / "lock").stderr
     assert [
-        row["target"][:5] for row in report("lock", scale, "-o", tmp_path / "new")["bundles"]
+        row["target"]["arch"] for row in report("lock", scale, "-o", tmp_path / "new")["bundles"]
     ] == ["sm_80"]
 
     edit(scale / "include" / "factor.cuh", "2.0f", "2.00f")
