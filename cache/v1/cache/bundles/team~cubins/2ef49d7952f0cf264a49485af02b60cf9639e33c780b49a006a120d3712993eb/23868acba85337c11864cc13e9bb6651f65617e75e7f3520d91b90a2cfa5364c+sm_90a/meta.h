@@ -1,0 +1,1 @@
+// for every host
