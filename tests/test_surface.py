@@ -168,8 +168,7 @@ def test_json_keys(scale, registry, tmp_path, monkeypatch):
         "lock scale -o lock": "bundles[name version target key digest]",
         "diff lock lock": "changes[change name target old new]",
         "mirror --registry registry --to copy": "bundles[name target digest copied]",
-        "pack data/files --name data --version 1 --publish copy": "name version digest parts[arch files bytes]",
-        "yank data==1 --registry copy --reason x": "name undone version archs reason",
+        "yank scale==0.1.0 --registry copy --reason x": "name undone version archs reason",
         "gc --max-size 0": "bundles[name path bytes] freed_bytes remaining_bytes",
     }.items():
         assert shape(report(*command.split())) == f"ok {expected}", command

@@ -20,10 +20,19 @@ def parse_toml(data: bytes) -> Table:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8", "save the file as UTF-8") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
+    if "```" in text or not text.isascii():
+        text = _without_paste_marks(text)
     try:
         return tomllib.loads(text, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise InputError(f"not valid TOML: {error}", _syntax_hint(text, error)) from None
+
+
+def _without_paste_marks(text: str) -> str:
+    """Text from a web page brings its code fence, and odd spaces. Strings are left as they are."""
+    strings = r'"(?:[^"\\\n]|\\.)*"' r"|'[^'\n]*'|#[^\n]*"
+    marks = r"^```[a-z]*[ \t]*$|[\u00a0\u2007\u202f\u3000]"
+    return re.sub(f"({strings})|{marks}", lambda match: match[1] or " ", text, flags=re.M)
 
 
 def _syntax_hint(text: str, error: Exception) -> str:
@@ -31,8 +40,6 @@ def _syntax_hint(text: str, error: Exception) -> str:
     line = text.split("\n")[int(number[1]) - 1][:200] if number else ""
     if re.search("[\u201c\u201d\u2018\u2019]", line):
         return f"replace the curly quotes with straight ones in: {line}"
-    if re.search("[\u00a0\u2007\u202f\u3000]", line):
-        return f"replace the non-breaking space with a plain one in: {line}"
     advice = 'put text in quotes, as in version = "1.0.0", and close every quote and bracket'
     return f"{advice}; the line is: {line}" if line.strip() else advice
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelpkg.errors import InputError
+from kernelpkg.errors import FormatError, InputError
 from kernelpkg.files import list_folder, read_users_file
 from kernelpkg.model import limits, typed
 from kernelpkg.model.arch import Arch, Cuda
@@ -75,7 +75,10 @@ def read_pins(lock: Path | None) -> tuple[Pin, ...] | None:
     """The lock file's bundles, or None where no lock file is in force."""
     if lock is None:
         return None
-    return parse_lock(read_users_file(lock, limits.LOCK_FILE_BYTES), str(lock))
+    try:
+        return parse_lock(read_users_file(lock, limits.LOCK_FILE_BYTES), str(lock))
+    except FormatError as error:
+        raise InputError(error.message, error.hint or "`kernelpkg lock` writes a new one") from None
 
 
 def find_all(texts: Sequence[str], pins: Collection[Pin] | None = None) -> list[Spec]:

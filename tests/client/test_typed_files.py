@@ -18,6 +18,7 @@ from tests.support.program import edit
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: f"```toml\n{text}```\n".replace(" = ", "\u00a0=\u00a0").encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.replace('["sm_80", "sm_90"]', '"8.0 9.0"').encode(),
