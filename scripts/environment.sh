@@ -25,6 +25,7 @@ install() {
 
 install_test_tools() {
   install --editable ".[library,nvcc,ray,s3]" --requirement tests/requirements.txt
+  python -c 'import triton' 2>/dev/null || install --no-deps triton==3.6.0  # a CPU torch has none
 
   # Programs that pip does not have. The tests that need one skip without it.
   if [ ! -x .tools/conda/bin/weed ]; then
