@@ -36,7 +36,8 @@ def serving_s3(folder):
     command += [f"{flag}={port}" for flag, port in ports.items()]
     endpoint = f"http://127.0.0.1:{ports['-s3.port']}"
     with (folder / "log").open("wb") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+        one_volume = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # a second takes 15 s
+        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=one_volume)
     try:
         eventually(lambda: server.poll() is not None or _listens(ports["-s3.port"]))
         assert server.poll() is None, (folder / "log").read_text()
