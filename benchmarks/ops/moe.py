@@ -62,7 +62,7 @@ def compare_routing(experts: int, groups: int, top_groups: int, tokens: int) -> 
 
     # FlashInfer's sigmoid rounds differently, which can swap experts that nearly tie.
     assert (ours(*inputs[0])[1] == peer(*inputs[0])[1]).float().mean() > 0.99
-    fast, other, slow = (measure(call, inputs) for call in (ours, peer, fallback))
+    fast, other, slow = measure([ours, peer, fallback], inputs)
     print_row(experts, groups, tokens, fast, other, slow, other.over(fast), slow.over(fast))
 
 
@@ -73,8 +73,8 @@ def compare_with_copy(hidden: int, experts: int, k: int, bandwidth: float) -> No
     copy_time = (xs[0].nbytes + y.nbytes) / bandwidth
     cells: list[object] = []
     for time in (
-        measure(partial(moe_dispatch, experts=chosen, num_experts=experts), [(x,) for x in xs]),
-        measure(moe_combine, [(rows, slots, weights) for rows in (y, y.clone())]),
+        *measure([partial(moe_dispatch, experts=chosen, num_experts=experts)], [(x,) for x in xs]),
+        *measure([moe_combine], [(rows, slots, weights) for rows in (y, y.clone())]),
     ):
         cells += time, " / ".join(f"{100 * copy_time / t:.0f}" for t in time)
     print_row(hidden, experts, k, *cells)

@@ -46,22 +46,23 @@ def compare(requests: int, queries: int, context: int, block_size: int, selectio
     peer_inputs = selected, table, token // queries, context - 1 - queries + token % queries
 
     ours = partial(
-        sparse_metadata, block_size=block_size, page_size=PAGE_SIZE, group_size=group_size
+        sparse_metadata, *inputs, block_size=block_size, page_size=PAGE_SIZE, group_size=group_size
     )
     peer = partial(
         flashinfer_metadata,
+        *peer_inputs,
         group_size=group_size,
         storage_page_size=PAGE_SIZE,
         max_seq_len_kv=context,
         sparse_block_size=block_size,
     )
-    tables, (peer_blocks, _, peer_lens) = ours(*inputs), peer(*peer_inputs)
+    tables, (peer_blocks, _, peer_lens) = ours(), peer()
     groups, count = len(peer_lens), int(tables.counts[0])
     assert torch.equal(tables.kv_lens[:groups], peer_lens)
     assert torch.equal(tables.blocks[0, :count].sort()[0], peer_blocks[0, :count].sort()[0])
 
     sizes = block_size, PAGE_SIZE // block_size, group_size
-    fast, other = measure(ours, [inputs]), measure(peer, [peer_inputs])
-    slow = measure(sparse_fallback.sparse_metadata, [(*inputs, *sizes)])
+    fallback = partial(sparse_fallback.sparse_metadata, *inputs, *sizes)
+    fast, other, slow = measure([ours, peer, fallback], [()])
     shape = f"{requests} x {queries}", context, block_size, selections
     print_row(*shape, fast, other, slow, other.over(fast), slow.over(fast))

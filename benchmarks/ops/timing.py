@@ -25,8 +25,11 @@ class Time(NamedTuple):
         return f"{self.graph / other.graph:.2f} / {self.eager / other.eager:.2f}"
 
 
-def measure(call: Callable[..., object], inputs: Inputs) -> Time:
-    return Time(in_graph(call, inputs), eagerly(call, inputs))
+def measure(calls: Sequence[Callable[..., object]], inputs: Inputs) -> list[Time]:
+    """The calls take turns and each keeps its best eager round, as a host's speed wanders."""
+    graphs = [in_graph(call, inputs) for call in calls]
+    rounds = [[eagerly(call, inputs) for call in calls] for _ in range(ROUNDS)]
+    return [Time(graph, min(own)) for graph, *own in zip(graphs, *rounds, strict=True)]
 
 
 def in_graph(call: Callable[..., object], inputs: Inputs) -> float:
@@ -49,20 +52,17 @@ def in_graph(call: Callable[..., object], inputs: Inputs) -> float:
 
 def eagerly(call: Callable[..., object], inputs: Inputs) -> float:
     """Wall time for calls made back to back, so the slower of the host and the GPU."""
-    seconds = []
-    for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        _burst(call, inputs, 2 * CALLS)
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds) * 1e6 / (2 * CALLS)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    _burst(call, inputs, 2 * CALLS)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6 / (2 * CALLS)
 
 
 def copy_bandwidth() -> float:
     """Bytes read plus bytes written per microsecond, in a copy of 1 GiB."""
     source = torch.randn(2**28, device="cuda")
-    return 2 * source.nbytes / min(measure(torch.empty_like(source).copy_, [(source,)]))
+    return 2 * source.nbytes / min(*measure([torch.empty_like(source).copy_], [(source,)]))
 
 
 def print_header(title: str, *columns: str) -> None:

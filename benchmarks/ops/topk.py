@@ -27,7 +27,7 @@ def main() -> None:
             ]
             calls = top_k, partial(flashinfer.top_k, sorted=True), torch.topk, topk_fallback.top_k
             assert all(torch.equal(call(*inputs[0])[0], top_k(*inputs[0])[0]) for call in calls)
-            ours, peer, plain, fallback = (measure(call, inputs) for call in calls)
+            ours, peer, plain, fallback = measure(calls, inputs)
             reads = ours.graph * bandwidth / inputs[0][0].nbytes
             ratios = peer.over(ours), plain.over(ours), f"{reads:.2f}"
             print_row(rows, k, ours, peer, plain, fallback, *ratios)

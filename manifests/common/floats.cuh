@@ -21,11 +21,15 @@ struct Format {
   // The bits of a number that has this key. A key outside the numbers' range gives a NaN.
   __device__ static u32 bits_of(u32 key) { return key >= SIGN ? key - SIGN : SIGN | (SIGN - key); }
 
-  // The i-th number of a vector. Indexing an array instead would move it out of registers.
+  // False for the keys that the zeros and the NaNs share.
+  __device__ static bool is_one_number(u32 key) {
+    return key != SIGN && key <= SIGN + INFINITY_BITS;
+  }
+
+  // The i-th number of a vector.
   __device__ static u32 element(const uint4& v, int i) {
-    const u32 bit = i * WIDTH;
-    const u32 word = bit & 64 ? (bit & 32 ? v.w : v.z) : (bit & 32 ? v.y : v.x);
-    return Bits(word >> (bit % 32));
+    const u32 words[] = {v.x, v.y, v.z, v.w};
+    return Bits(words[i * WIDTH / 32] >> (i * WIDTH % 32));
   }
 };
 

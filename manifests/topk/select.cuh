@@ -113,6 +113,7 @@ __device__ inline void emit_sorted(u64* items, int count, Bins bins, int k, u32*
     const int start = bin ? histogram[bin - 1] : 0, end = histogram[bin];
     if (start >= k) break;
     int rank = start;
+#pragma unroll 2
     for (int other = start; other < end; ++other) rank += spare[other] > item;
     if (rank < k) emit(rank, item);
   }

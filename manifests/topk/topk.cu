@@ -16,7 +16,7 @@
 
 constexpr int MAX_THREADS = 1024;
 constexpr int STREAM_LOADS = 8;  // vectors in flight per thread in step 1
-constexpr int GATHER_LOADS = 5;  // in step 3, whose work is usually just over a power of two
+constexpr int GATHER_LOADS = 4;  // and in step 3, where a word has a bit for each of their numbers
 
 #if __CUDA_ARCH__ >= 900
 #define CLUSTER_OF(blocks) __cluster_dims__(blocks)
@@ -56,8 +56,8 @@ struct Row {
   }
   __device__ int segments() const { return (vectors + (1 << segment_shift) - 1) >> segment_shift; }
   __device__ int column_of(int vector) const { return head + vector * F::PER_VECTOR; }
-  __device__ uint4 load(int vector) const {
-    return load_once(reinterpret_cast<const uint4*>(numbers + head) + vector);
+  __device__ const uint4* vector_at(int vector) const {
+    return reinterpret_cast<const uint4*>(numbers + head) + vector;
   }
 };
 
@@ -74,7 +74,7 @@ __device__ inline void find_maxima(const Row<F>& row, int thread, int threads, u
     // Past the end, the last vector stands in: it is in the only segment that can be short.
 #pragma unroll
     for (int i = 0; i < STREAM_LOADS; ++i) {
-      loaded[i] = row.load(min(first + i * threads, row.vectors - 1));
+      loaded[i] = load_once(row.vector_at(min(first + i * threads, row.vectors - 1)));
     }
 #pragma unroll
     for (int i = 0; i < STREAM_LOADS; ++i) {
@@ -112,6 +112,7 @@ __device__ __noinline__ void select_from_maxima(const Row<F> row, int k, int cap
   if (threadIdx.x == 0) least_key = ~0u, greatest_key = chosen_count = candidate_count = 0;
   __syncthreads();  // for the maxima too
   u32 least = ~0u, greatest = end_key;
+#pragma unroll 2
   for (int s = threadIdx.x; s < segments; s += blockDim.x) {
     const u32 word = scratch.maxima[s];
     const u32 key = scratch.maxima[s] = F::key(F::WIDTH == 16 ? F::max(word, word >> 16) : word);
@@ -130,6 +131,7 @@ __device__ __noinline__ void select_from_maxima(const Row<F> row, int k, int cap
     return item_of(scratch.maxima[s], row.head + length - 1 + s * length);
   };
   const auto each_segment = [&](auto visit) {
+#pragma unroll 2
     for (int s = threadIdx.x; s < segments; s += blockDim.x) visit(segment_item(s));
   };
   u64 threshold = 0;
@@ -156,22 +158,28 @@ __device__ __noinline__ void select_from_maxima(const Row<F> row, int k, int cap
         vector[i] = at < chosen_vectors
                         ? scratch.chosen[at >> row.segment_shift] << row.segment_shift | within
                         : row.vectors;
-        if (vector[i] < row.vectors) loaded[i] = row.load(vector[i]);
+        if (vector[i] < row.vectors) loaded[i] = __ldg(row.vector_at(vector[i]));
       }
+      u32 passed = 0;  // a bit for each number; a NaN on either side passes
 #pragma unroll
       for (int i = 0; i < GATHER_LOADS; ++i) {
         if (vector[i] >= row.vectors) continue;
-        // Few numbers pass, so a loop over those that do beats a branch for each that might.
-        // A NaN on either side passes.
-        u32 passed = 0;
 #pragma unroll
         for (int j = 0; j < F::PER_VECTOR; ++j) {
-          if (!(F::widen(F::element(loaded[i], j)) < floor)) passed |= 1 << j;
+          const float number = F::widen(F::element(loaded[i], j));
+          if (!(number < floor)) passed |= 1u << (i * F::PER_VECTOR + j);
         }
-        for (; passed; passed &= passed - 1) {
-          const int j = __ffs(passed) - 1;
-          visit(item_of(F::key(F::element(loaded[i], j)), row.column_of(vector[i]) + j));
+      }
+      // Few pass, so one loop that takes them from L1 keeps more lanes busy than a branch for each.
+      for (; passed; passed &= passed - 1) {
+        const u32 bit = __ffs(passed) - 1;
+        int its_vector = vector[0];
+#pragma unroll
+        for (int i = 1; i < GATHER_LOADS; ++i) {
+          if (bit >= i * F::PER_VECTOR) its_vector = vector[i];
         }
+        const int column = row.column_of(its_vector) + bit % F::PER_VECTOR;
+        visit(item_of(F::key(__ldg(row.numbers + column)), column));
       }
     }
   };
@@ -195,7 +203,8 @@ __device__ __noinline__ void select_from_maxima(const Row<F> row, int k, int cap
   emit_sorted(scratch.candidates, count, Bins(threshold, ceiling), k, scratch.histogram,
               reinterpret_cast<u64*>(scratch.maxima), [&](int rank, u64 item) {
                 const int column = column_mask - (item & column_mask);
-                values[rank] = row.numbers[column];  // a key forgets NaN payloads and zero's sign
+                const u32 key = item >> column_bits;
+                values[rank] = F::is_one_number(key) ? F::bits_of(key) : row.numbers[column];
                 indices[rank] = column;
               });
 }

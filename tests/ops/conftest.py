@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -25,15 +27,14 @@ KERNEL = pytest.param("kernel", marks=pytest.mark.gpu)
 
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
-    """Every op is on its fast path. Returns the cache that the modules were built in."""
-    cache = tmp_path_factory.mktemp("built")
+    """Every op is on its fast path. BUILT_OPS_CACHE may name a cache that has the modules."""
+    cache = os.environ.get("BUILT_OPS_CACHE") or tmp_path_factory.mktemp("built")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERNELPKG_CACHE", str(cache))
         patch.setenv("KERNELPKG_ON_MISS", "background")
         modules = [op.switch.module(0) for op in OPS]
     assert all(module.wait(300) for module in modules)
     assert all(op.switch.is_fast(0) for op in OPS)
-    return cache
 
 
 @pytest.fixture

@@ -114,7 +114,7 @@ def test_kernels_that_overlap_wait_for_their_inputs(built):
 
 @pytest.mark.gpu
 def test_memory_does_not_grow_with_the_shapes_seen(built):
-    logits, x, selected, *rest = inputs("cuda", 2000)
+    logits, x, selected, *rest = inputs("cuda", 6000)
 
     def held_after(sizes):
         for size in sizes:
@@ -124,10 +124,10 @@ def test_memory_does_not_grow_with_the_shapes_seen(built):
 
     tracemalloc.start()
     try:
-        before, after = held_after(range(1, 1000)), held_after(range(1000, 2000))
+        before, after = held_after(range(1, 2000)), held_after(range(2000, 6000))
     finally:
         tracemalloc.stop()
-    assert after[0] - before[0] < 50_000
+    assert after[0] - before[0] < 4000 * 24  # less than one small object for each shape
     assert after[1] == before[1]
 
 
