@@ -112,7 +112,6 @@ class CellBuild:
         if linked:
             readers = [item.unit for item in self._prepared if item.scan.reads_python]
             return assemble.library_bundle(cell, linked.image, readers, staged, **record)
-        built_with.pop("g++", None)  # it only preprocesses, so it must not tell two cubins apart
         try:
             return assemble.cubin_bundle(cell, codes, staged, **record)
         except BuildError as error:
@@ -125,7 +124,7 @@ class CellBuild:
             [kernelpkg.__version__, sys.version_info[:2], toolchain.identity, unit]
         )
         scan = await asyncio.to_thread(store.scan, key, self.checkout.view)
-        code = scan and await asyncio.to_thread(self._cached, scan.key)
+        code = await asyncio.to_thread(self._cached, scan.key) if scan else None
         task = None
         if scan is None or code is None:
             first = nvcc.Preprocess(unit) if toolchain.compiler == "nvcc" else nvrtc.Survey(unit)

@@ -62,7 +62,7 @@ def cubin_arch(image: bytes) -> Arch:
         if number < 10:
             raise ValueError("it names no GPU")
     suffix = "a" if flags & _SUFFIX_A.get(abi, 0) else _noted_suffix(image, number)
-    return Arch(*divmod(number, 10), suffix)
+    return Arch(number // 10, number % 10, suffix)
 
 
 def read_library(image: bytes) -> Library:

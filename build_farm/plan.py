@@ -1,5 +1,6 @@
 """The matrix: which cells a build has, and which of them need no building."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -57,29 +58,32 @@ def make_plan(
     slots = [slot for spec in matrix.specs for slot in _slots(spec, matrix)]
     # A shard's cells depend on the matrix alone, never on a machine or on what is published.
     order = sorted(range(len(slots)), key=lambda n: (slots[n].spec.name, str(slots[n][1:3])))
-    mine = set(order[matrix.shard.number - 1 :: matrix.shard.total])
-    viable = {slots[n].spec.name for n in range(len(slots)) if n not in mine}
-    planned: dict[object, Cell | Result] = {}
-    unsupported: dict[int, UnsupportedArchError] = {}
-    for number in sorted(mine):
-        slot = slots[number]
+
+    @functools.cache
+    def fill(number: int) -> tuple[Cell, BuildError | None] | KernelpkgError:
         try:
-            cell, lack = _cell(slot, toolchains, matrix)
-        except UnsupportedArchError as error:
-            unsupported[number] = error
-            planned[number] = _result(slot, "skipped").because(error)
-            continue
+            return _cell(slots[number], toolchains, matrix)
         except KernelpkgError as error:
-            planned[number] = _result(slot, "failed").because(error)
-        else:
-            # Two spellings of an arch may settle on one target.
-            identity = str(cell), cell.sources.key, str(cell.sources.roots)
-            if (identity, slot.spec.version) not in planned:
-                planned[identity, slot.spec.version] = _decide(cell, lack, destination)
-        viable.add(slot.spec.name)
-    for number, reason in unsupported.items():
-        if slots[number].spec.name not in viable:
-            planned[number] = _result(slots[number], "failed").because(reason)
+            return error
+
+    def has_any_target(name: str) -> bool:
+        own = (fill(number) for number, slot in enumerate(slots) if slot.spec.name == name)
+        return any(not isinstance(filled, UnsupportedArchError) for filled in own)
+
+    planned: dict[object, Cell | Result] = {}
+    for number in sorted(order[matrix.shard.number - 1 :: matrix.shard.total]):
+        spec, arch, cuda, *_ = slots[number]
+        if isinstance(filled := fill(number), KernelpkgError):
+            is_skipped = isinstance(filled, UnsupportedArchError) and has_any_target(spec.name)
+            state: State = "skipped" if is_skipped else "failed"
+            planned[number] = Result(spec.name, spec.version, Target(arch, cuda), state).because(
+                filled
+            )
+            continue
+        cell, lack = filled
+        identity = str(cell), spec.version, cell.sources.key, str(cell.sources.roots)
+        if identity not in planned:  # two archs may settle on one target
+            planned[identity] = _decide(cell, lack, destination)
     return list(planned.values())
 
 
@@ -109,9 +113,9 @@ def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
         return
     cudas = matrix.cudas or (manifest.cuda if manifest else ())
     archs = matrix.archs or (manifest.archs if manifest else ())
-    places = [(arch, None) for arch in archs] or [(host.arch, host) for host in matrix.hosts()]
-    for arch, host in places:
-        yield from (_Slot(spec, arch, cuda, host, cudas) for cuda in cudas or [None])
+    slots = [_Slot(spec, arch) for arch in archs]
+    for slot in slots or [_Slot(spec, host.arch, host=host) for host in matrix.hosts()]:
+        yield from [slot._replace(cuda=cuda, other_cudas=cudas) for cuda in cudas] or [slot]
 
 
 def _cell(
@@ -185,7 +189,3 @@ def _decide(cell: Cell, lack: BuildError | None, destination: Destination) -> Ce
 
 def _labelled(sources: Sources, label: str | None) -> Sources:
     return sources._replace(manifest=sources.manifest._replace(version=label)) if label else sources
-
-
-def _result(slot: _Slot, state: State) -> Result:
-    return Result(slot.spec.name, slot.spec.version, Target(slot.arch, slot.cuda), state)

@@ -10,7 +10,8 @@ from kernelpkg.model.manifest import Manifest
 _ARCH_FLAG = re.compile(
     r"(-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code|--gpu-name)(?:=(.*))?"
 )
-_FORWARDING = re.compile(r"-X(?:compiler|linker|preprocessor)|--(?:compiler|linker)-options|-W[lp]")
+_TO_GXX = re.compile(r"-Xcompiler|-Xpreprocessor|--compiler-options|-Wp")
+_TO_OTHERS = re.compile(r"-X\w+|--\w+-options|-[DU]")
 _REFUSED = {
     r"-m(arch|tune|cpu)=native": "depends on the machine that builds; name a CPU",
     r"-ccbin|--compiler-bindir|-B.*|-specs|-fuse-ld|--sysroot|-isysroot|-fplugin|-noprof": (
@@ -20,10 +21,9 @@ _REFUSED = {
     r"|-M(M|D|MD|F)?|--generate-\S*dependencies\S*|--?(ptx|cubin|fatbin|dryrun|run|lib|cuda)": (
         "chooses the compiler's output, which kernelpkg does; remove it"
     ),
-    r"-imacros|-fprofile-use|-fauto-profile|-iprefix|-iwithprefix\w*": (
+    r"-imacros|-fprofile-use|-fauto-profile|-iprefix|-iwithprefix\w*|--embed-dir": (
         "reads a file that a bundle cannot record; remove it"
     ),
-    r"--?rpath": "ties the library to this machine's folders; remove it",
 }
 
 
@@ -55,6 +55,8 @@ def settle(manifest: Manifest, asked: Arch) -> Arch:
     lists = (manifest.flags, *manifest.source_flags.values())
     for flags in (*lists, manifest.cxx_flags, manifest.link_flags):
         _check_allowed(flags)
+    if any(re.search(r"(?:^|,)--?rpath(?:$|[=,])", flag) for flag in manifest.link_flags):
+        raise InputError("an rpath ties the library to this machine", "remove it from link_flags")
     if manifest.kind == "cubin" and any(map(needs_device_link, lists)):
         raise InputError(
             "a cubin module cannot use relocatable device code",
@@ -137,10 +139,8 @@ def _check_allowed(flags: Sequence[str]) -> None:
     for previous, flag in zip(("", *flags), flags, strict=False):
         if not flag.isprintable():
             raise InputError(f"the flag {flag!r} holds a control character", "remove it")
-        if previous in ("-Xptxas", "--ptxas-options", "-D", "-U"):
-            continue
-        words = [flag]
-        if _FORWARDING.match(flag) or _FORWARDING.fullmatch(previous):
+        words = [] if _TO_OTHERS.fullmatch(previous) else [flag]
+        if _TO_GXX.match(flag) or _TO_GXX.fullmatch(previous):
             words = re.split(r"[, ]|(?<=[a-z])=(?=-)", flag)
         for pattern, reason in _REFUSED.items():
             if any(re.fullmatch(rf"(?:{pattern})(?:=.*)?", word) for word in words):

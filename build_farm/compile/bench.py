@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, Protocol
 from build_farm.compile.failure import Failure, StepError, diagnose
 from build_farm.toolchains.inspect import clean_environment
 from build_farm.toolchains.toolchain import Toolchain
+from kernelpkg.errors import KernelpkgError
 from kernelpkg.files import writing_to
 from kernelpkg.model import refs
 from kernelpkg.model.limits import MIB
@@ -78,6 +79,17 @@ def perform(task: Task, toolchain: Toolchain, roots: refs.Roots, top: Path, line
     cpu_seconds = bench.cpu_seconds + time.thread_time() - own_cpu
     usage = Usage(time.monotonic() - started, cpu_seconds, bench.memory)
     return Outcome(value, failure, "".join(bench.log), usage)
+
+
+def perform_alone(
+    task: Task, toolchain: Toolchain, roots: refs.Roots, top: Path
+) -> Outcome | KernelpkgError:
+    """For another process than the builder. An error is returned, so that no traceback wraps it."""
+    try:
+        with lifeline() as line:
+            return perform(task, toolchain, roots, top, line)
+    except KernelpkgError as error:
+        return error
 
 
 def link_to(ref: str) -> str:

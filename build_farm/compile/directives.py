@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _TOKEN = rb'<[\w./+ -]+>|"[^"\n\\]+"'
 _LINE = re.compile(
-    rb"#[ \t]*(if|elif|define|include_next|include|import)\b((?:[^\n\\]+|\\\r?\n?)*)"
+    rb"#[ \t]*(if|elif|define|include_next|include|import|embed)\b((?:[^\n\\]+|\\\r?\n?)*)"
 )
 _COMMENT = re.compile(rb"/\*.*?\*/|\\\r?\n", re.S)
 _INCLUDED = re.compile(rb'\s*(<[^>\n]+>|"[^"\n]+")')
@@ -35,7 +35,7 @@ class Mentions(NamedTuple):
     """What a file may ask for, under any condition. Names keep their quotes or angle brackets."""
 
     included: frozenset[str]
-    tested: frozenset[str]  # by __has_include, or by a macro that may wrap it
+    tested: frozenset[str]  # by __has_include, a macro that may wrap it, or #embed
     defined: frozenset[str]  # as the whole of a macro, for a computed name to use
     computes_include: bool
     computes_test: bool
@@ -67,14 +67,16 @@ def read_mentions(source: bytes) -> Mentions:
         elif directive.endswith(b"if"):
             tested.update(_TESTED.findall(line))
         elif match := _INCLUDED.match(line):
-            included.add(match[1])
+            (tested if directive == b"embed" else included).add(match[1])
         else:
             computes_include |= bool(re.fullmatch(rb"\s+\w+\s*(\(.*\))?\s*(//.*)?", line))
     return Mentions(
-        *(frozenset(map(os.fsdecode, names)) for names in (included, tested, defined)),
-        computes_include,
-        computes_test,
+        _texts(included), _texts(tested), _texts(defined), computes_include, computes_test
     )
+
+
+def _texts(tokens: set[bytes]) -> frozenset[str]:
+    return frozenset(map(os.fsdecode, tokens))
 
 
 def mentions_in_flags(flags: Iterable[str]) -> Mentions:

@@ -102,7 +102,7 @@ def _link(bench: Bench, reads: Reads, files: list[str], flags: list[str], last: 
     """Link in the module's folder, which is where relative paths in its flags start."""
     here = f"{bench.folder}/"
     words = [
-        *("-shared", "-Wl,--as-needed", "-Wl,--verbose", "-Wl,-z,noexecstack"),
+        *("-shared", "-fuse-ld=bfd", "-Wl,--as-needed", "-Wl,--verbose", "-Wl,-z,noexecstack"),
         *(here + name for name in files),
         *(re.sub(r"\$\{[.\w]+\}", lambda root: here + expand(root[0]), flag) for flag in flags),
         *last,

@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
 def parse_diff(data: bytes) -> list[FileDiff]:
     """Text around the diffs, such as a commit message, is passed over."""
     lines = _lines(data.removeprefix(codecs.BOM_UTF8))
-    diffs = []
+    diffs: list[FileDiff] = []
     at = 0
     while at < len(lines):
         if lines[at].startswith(_UNSUPPORTED) and any(map(_starts_git_diff, lines[:at][-4:])):

@@ -7,8 +7,9 @@ carries the task there, and keeps it from oversubscribing a cluster that others 
 import asyncio
 import logging
 import socket
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,7 +19,7 @@ import zstandard
 
 import kernelpkg
 from build_farm.checkout import Checkout
-from build_farm.compile.bench import Outcome, Usage
+from build_farm.compile.bench import Outcome, Usage, perform_alone
 from build_farm.compile.failure import Failure
 from build_farm.schedule import remote
 from build_farm.schedule.node import NodeLostError, Work
@@ -32,15 +33,16 @@ from kernelpkg.sources.hashing import hash_source
 
 try:
     import ray
-    from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+    from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, WorkerCrashedError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError as error:
-    raise HostError(f"--ray needs Ray: {error}", "run `pip install 'kernelpkg[ray]'`") from None
+    raise HostError(f"--ray needs Ray: {error}", "run `pip install ray`") from None
 
 _START_SECONDS = 120
 _CLOSE_SECONDS = 10
+_TRIES = 3
 _CHECK = "check the address with `ray status --address ADDRESS`"
-_perform = ray.remote(num_cpus=1, max_retries=0)(remote.perform)
+_perform = ray.remote(num_cpus=1, max_retries=0)(perform_alone)
 _Depot: Any = ray.remote(num_cpus=0)(remote.Depot)
 
 
@@ -74,29 +76,31 @@ class RayNode:
         return self._depot.close.remote()
 
     async def perform(self, work: Work) -> Outcome:
-        toolchain = next(
-            t for t in self.toolchains if not t.problem and t.identity == work.toolchain.identity
-        )
         try:
-            roots = await self._plant(work.checkout) if work.checkout else {}
-            task = _perform.options(scheduling_strategy=self._here)
-            outcome = await task.remote(work.task, toolchain, roots, self._folder)
+            outcome = await self._attempt(work)
         except OutOfMemoryError:
             return Outcome(None, Failure("memory", "Ray's memory monitor killed it"), "", Usage())
         except RayTaskError as error:
             raise NodeLostError(_last_line(error)) from None
-        except RayError as error:
-            try:
-                await self._depot.is_alive.remote()
-            except RayError:
-                raise NodeLostError("it has left the cluster") from None
-            return Outcome(None, Failure("memory", _last_line(error)), "", Usage())
+        except RayError:
+            raise NodeLostError("it has left the cluster") from None
         if isinstance(outcome, KernelpkgError):
             raise NodeLostError(outcome.message)
-        assert isinstance(outcome, Outcome)
         if outcome.failure and outcome.failure.kind == "disk":
             raise NodeLostError("its disk is full")
         return outcome
+
+    async def _attempt(self, work: Work) -> Outcome | KernelpkgError:
+        """A worker also dies when its node does. Another try tells the two apart."""
+        usable = (toolchain for toolchain in self.toolchains if not toolchain.problem)
+        toolchain = next(t for t in usable if t.identity == work.toolchain.identity)
+        roots = await self._plant(work.checkout) if work.checkout else {}
+        task = _perform.options(scheduling_strategy=self._here)
+        for _ in range(_TRIES):
+            with suppress(WorkerCrashedError):
+                outcome: Outcome = await task.remote(work.task, toolchain, roots, self._folder)
+                return outcome
+        return Outcome(None, Failure("memory", "its Ray worker was killed"), "", Usage())
 
     async def _plant(self, checkout: Checkout) -> Roots:
         async with self._planting:
@@ -145,7 +149,8 @@ def joining(address: str, jobs: int | None, settings: Settings) -> Iterator[Sequ
                 f"each needs a CPU and kernelpkg {kernelpkg.__version__}",
             )
         try:
-            yield sorted(nodes, key=lambda node: -node.resources.cpus)
+            with redirect_stdout(sys.stderr):  # Ray prints news of the cluster
+                yield sorted(nodes, key=lambda node: -node.resources.cpus)
         finally:
             closing = [node.close() for node in nodes]
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)

@@ -1,5 +1,6 @@
 """How long each unit took, and how much memory, when it was last compiled."""
 
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ class History:
         self._path = cache.writable / FILE_NAME
         self._known = self._read()
         self._new: dict[str, dict[str, Cost]] = {}
+        # A generator writes the same few files for hundreds of modules.
+        self._namesakes = {_file_name(unit): costs for unit, costs in self._known.items()}
 
     def expect(self, unit: str, target: str, size: int) -> Cost:
         """Its cost for this target, or else the highest for any other, or else a guess."""
@@ -40,6 +43,9 @@ class History:
             seconds, memory = costs.get(target) or max(costs.values())
             return Cost(seconds, int(memory * _HEADROOM))
         memory = min(max(size // MIB * _MEMORY_PER_MIB, _LEAST_MEMORY), _MOST_MEMORY)
+        if costs := self._namesakes.get(_file_name(unit)):
+            namesake = max(costs.values())
+            return Cost(namesake.seconds, max(memory, namesake.memory))
         return Cost(0.2 + _SECONDS_PER_MIB_SQUARED * (size / MIB) ** 2, memory)
 
     def note(self, unit: str, target: str, usage: Usage) -> None:
@@ -67,6 +73,10 @@ class History:
             return codec.decode(read_bounded(self._path, limits.INDEX_BYTES), FILE_NAME, read)
         except (OSError, FormatError, TypeError):
             return {}
+
+
+def _file_name(unit: str) -> str:
+    return re.split("[ /]", unit)[-1]
 
 
 def _cost(seconds: float, memory: int) -> Cost:

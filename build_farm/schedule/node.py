@@ -10,10 +10,13 @@ from typing import NamedTuple, Protocol
 from build_farm.checkout import Checkout
 from build_farm.compile.bench import Outcome, Task, lifeline, perform
 from build_farm.schedule.budget import share_of
+from build_farm.schedule.helpers import Helpers
 from build_farm.schedule.resources import Resources, available
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
+
+_READERS_PER_PROCESS = 4
 
 
 class NodeLostError(Exception):
@@ -61,16 +64,32 @@ class LocalNode(ExitStack):
         self._folder = self.enter_context(scratch(cache))
         self._threads = self.enter_context(ThreadPoolExecutor(self.resources.cpus))
         self._line = self.enter_context(lifeline())
+        self._helpers: Helpers | None = None
+        self._reading = 0  # how many running tasks read sources
         self.callback(self._closed.set)
 
     async def perform(self, work: Work) -> Outcome:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._perform, work)
+        reads = work.checkout is not None
+        helpers = self._helped() if reads and self._reading >= _READERS_PER_PROCESS else None
+        self._reading += reads
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads, self._perform, work, helpers)
+        finally:
+            self._reading -= reads
 
-    def _perform(self, work: Work) -> Outcome:
+    def _helped(self) -> Helpers:
+        if self._helpers is None:
+            self._helpers = Helpers(self.resources.cpus)
+            self.callback(self._helpers.close)
+        return self._helpers
+
+    def _perform(self, work: Work, helpers: Helpers | None) -> Outcome:
         roots = work.checkout.view.roots if work.checkout else {}
+        arguments = work.task, work.toolchain, roots, self._folder
         with ExitStack() as stack:
             if self._is_background:
                 stack.enter_context(
                     share_of(self._cache, self.resources, work.memory, self._closed)
                 )
-            return perform(work.task, work.toolchain, roots, self._folder, self._line)
+            return (helpers and helpers.perform(*arguments)) or perform(*arguments, self._line)

@@ -9,14 +9,12 @@ from typing import NamedTuple
 import zstandard
 
 import kernelpkg
-from build_farm.compile import bench
 from build_farm.schedule.resources import Resources, available
 from build_farm.toolchains.find import find_toolchains
 from build_farm.toolchains.toolchain import Toolchain
 from build_farm.tree import Tree
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
-from kernelpkg.errors import KernelpkgError
 from kernelpkg.files import unique_name, writing_to
 from kernelpkg.model.refs import Roots
 from kernelpkg.settings import load_settings
@@ -49,19 +47,5 @@ class Depot:
             top = self._folder / unique_name()
             return tree.plant(top, lambda path: f"{self._folder}/{digests[path]}")
 
-    def is_alive(self) -> bool:
-        return True
-
     def close(self) -> None:
         self._stack.close()
-
-
-def perform(
-    task: bench.Task, toolchain: Toolchain, roots: Roots, folder: Path
-) -> bench.Outcome | KernelpkgError:
-    """An error is returned, because Ray would wrap a raised one in a traceback."""
-    try:
-        with bench.lifeline() as line:
-            return bench.perform(task, toolchain, roots, folder, line)
-    except KernelpkgError as error:
-        return error

@@ -91,7 +91,9 @@ class Scheduler:
         if self._preparing or not self._loads:
             return None
         left = [job.cost.seconds for job, _ in self._waiting]
-        left += (max(job.cost.seconds + job.started - time.monotonic(), 0) for job in self.running)
+        for job in self.running:
+            elapsed = time.monotonic() - job.started
+            left.append(max(job.cost.seconds - elapsed, (elapsed - job.cost.seconds) / 2))
         return max([*left, sum(left) / sum(load.node.resources.cpus for load in self._loads)])
 
     @contextmanager

@@ -140,7 +140,7 @@ class Inspector:
         self, command: Sequence[str], relies_on: Callable[[str], list[str]] = lambda _answer: []
     ) -> str:
         """The output of `command`. `relies_on` gives the other files that decided an answer."""
-        question = codec.digest_of([command, os.environ.get("PATH")])
+        question = codec.digest_of([command, *map(os.environ.get, ("PATH", "LD_LIBRARY_PATH"))])
 
         def seal(answer: str) -> str:
             return codec.digest_of([answer, [_stamp(p) for p in (command[0], *relies_on(answer))]])

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 
+from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 QUICK_TO_NOTICE = {
@@ -15,6 +16,8 @@ QUICK_TO_NOTICE = {
     "health_check_failure_threshold": 4,
 }
 
+# Even with the dashboard off, its process would start, and look up names that are not loopback's.
+Node.start_api_server = lambda *_arguments, **_options: None
 cluster = Cluster()
 try:
     for variables in sys.argv[1:]:

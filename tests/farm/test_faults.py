@@ -142,6 +142,20 @@ def test_an_interrupted_build_leaves_no_compiler_and_resumes(tmp_path, toolkit, 
     assert not list((cache / "tmp").iterdir())
 
 
+def test_with_many_jobs_helper_processes_preprocess_and_die_with_the_builder(tmp_path, toolkit):
+    files = {f"{n}.cu": f"__device__ int n{n};" for n in range(5)} | {"k.cu": KERNEL}
+    folder = module(tmp_path / "m", files, sources=list(files), flags=["-DVALUE=1"])
+    nvcc = f'exec {toolkit.original}/bin/nvcc "$@"'
+    toolkit.program("bin/nvcc", f'case "$*" in *--keep*) sleep 600; esac; {nvcc}')
+    builder = start("-m", "kernelpkg", "build", folder, "--jobs=6")
+    eventually(lambda: list(processes.mentioning(tmp_path).values()).count("sleep 600 ") == 6)
+    builder.kill()
+    builder.communicate(timeout=60)  # the helpers hold these pipes too
+    eventually(lambda: not processes.mentioning(tmp_path), timeout=20)
+    toolkit.program("bin/nvcc", nvcc)
+    assert build_one(folder, "--jobs=6")["compiled"] == 6
+
+
 @pytest.mark.parametrize("size", ["64k", "1200k"])
 def test_a_full_disk_is_named_and_leaves_no_scratch(scale, tmp_path, size):
     (disk := tmp_path / "disk").mkdir()

@@ -69,6 +69,7 @@ def test_flags_cubins_and_the_linkers_files(tmp_path):
             "-L${.}/lib",
             "-lhelper",
             "-lcuda",
+            "-Wl,-Bsymbolic",
             "-Wl,--version-script=exports.map",
         ],
         embedded_cubins={"blob": "blob.cubin"},

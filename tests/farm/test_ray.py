@@ -77,7 +77,7 @@ def test_a_matrix_survives_a_killed_node_and_equals_a_local_build(cluster, tmp_p
     assert "its units go to the other nodes" in result.stderr
     assert (head.compiles, second.compiles) == (3, 1)
     assert len({event["pid"] for event in slices(trace, "compile")}) == 2
-    eventually(lambda: not processes.mentioning(second.home / "cache"), timeout=60)
+    eventually(lambda: not processes.mentioning(second.home / "cache/tmp"), timeout=60)
     local = build(top, env={"KERNELPKG_CACHE": tmp_path / "local"})
     assert [c["digest"] for c in json.loads(result.stdout)["cells"]] == [c["digest"] for c in local]
 
