@@ -62,10 +62,13 @@ def warm_hit() -> Figures:
     hit = time.perf_counter() - start
 
     headers = {request.sources.locate(ref) for ref in entry.bundle.inputs.files}
+    buffer = memoryview(bytearray(1 << 18))
     start = time.perf_counter()
     for path in (*headers, *(entry.path / name for name in entry.bundle.files)):
-        with open(path, "rb") as file:
-            hashlib.sha256(file.read())
+        with open(path, "rb", buffering=0) as file:
+            digest = hashlib.sha256()
+            while size := file.readinto(buffer):
+                digest.update(buffer[:size])
     figures = {"hit": hit, "bare": time.perf_counter() - start, "files": len(headers)}
 
     sys.addaudithook(lambda event, args: opened.append(args[0]) if event == "open" else None)

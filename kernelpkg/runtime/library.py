@@ -41,7 +41,7 @@ def _load(entry: Entry, path: str) -> Any:
     except (ImportError, OSError, RuntimeError) as error:
         raise LaunchError(
             f"{bundle.name} needs tvm-ffi, which cannot be imported: {error}",
-            "pip install 'kernelpkg[library]'",
+            "pip install apache-tvm-ffi",
         ) from None
     missing = [soname for soname in bundle.libraries if not _provide(soname)]
     try:

@@ -48,7 +48,7 @@ def test_a_switch_moves_to_flashinfer_with_the_hook_off(registry, pod):
     script = """
         import kernelpkg, torch
         module = kernelpkg.get("flashinfer/topk")
-        assert module.state == "pending" and not torch.cuda.is_initialized()
+        assert module.state == "pending"
 
         import flashinfer
         fast = lambda x, k: flashinfer.top_k(x, k, sorted=True)

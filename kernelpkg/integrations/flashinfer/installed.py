@@ -19,7 +19,6 @@ from kernelpkg import facts, log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.integrations.flashinfer.imports import replace_function
 from kernelpkg.model.arch import Arch, Cuda, parse_cuda
-from kernelpkg.probe import visible_gpus
 from kernelpkg.settings import Settings
 
 ARCH_LIST = "FLASHINFER_CUDA_ARCH_LIST"
@@ -101,15 +100,6 @@ def seeing_cuda(cuda: Cuda) -> Iterator[None]:
         yield
     finally:
         _cuda.reset(token)
-
-
-@contextmanager
-def without_starting_cuda(settings: Settings, cuda: Cuda) -> Iterator[None]:
-    """With no arch list, FlashInfer asks torch about the GPUs, which would break `fork`."""
-    with _retargeting, ExitStack() as undo:
-        if not settings.arch and ARCH_LIST not in os.environ and (gpus := visible_gpus()):
-            _set(undo, os.environ, ARCH_LIST, arch_list({gpu.arch for gpu in gpus}, cuda))
-        yield
 
 
 @contextmanager

@@ -14,7 +14,6 @@ from kernelpkg.integrations.flashinfer.imports import flashinfer_modules
 from kernelpkg.model import typed
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Target
-from kernelpkg.settings import load_settings
 from kernelpkg.sources.local import Sources
 
 _RECORD = "`kernelpkg record -o DIR -- COMMAND` writes its manifest"
@@ -27,7 +26,7 @@ def provide(name: str, target: Target) -> Sources:
     cuda = installed.cuda_version(target.cuda)
     arch = installed.compiled_arch(target.arch, cuda)
     try:
-        with installed.seeing_cuda(cuda), installed.without_starting_cuda(load_settings(), cuda):
+        with installed.seeing_cuda(cuda):
             _import_flashinfer(name)
             hook.serve_one(name)  # a generator may ask what can be had
             with installed.seeing_arch(arch):
