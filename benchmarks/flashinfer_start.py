@@ -29,6 +29,13 @@ from typing import Any
 Figures = dict[str, float]
 
 
+@contextlib.contextmanager
+def timed(figures: Figures, name: str) -> Iterator[None]:
+    wall, cpu = time.perf_counter(), time.thread_time()
+    yield
+    figures |= {f"{name} wall": time.perf_counter() - wall, f"{name} CPU": time.thread_time() - cpu}
+
+
 def first_result() -> Figures:
     import flashinfer
     import torch
@@ -56,20 +63,20 @@ def warm_hit() -> Figures:
     opened: list[str] = []
     spec = flashinfer.jit.topk.gen_topk_module()
     gc.collect()
-    start = time.perf_counter()
-    request = Request(spec)
-    (entry,) = request.cached()
-    hit = time.perf_counter() - start
+    figures: Figures = {}
+    with timed(figures, "hit"):
+        request = Request(spec)
+        (entry,) = request.cached()
 
     headers = {request.sources.locate(ref) for ref in entry.bundle.inputs.files}
     buffer = memoryview(bytearray(1 << 18))
-    start = time.perf_counter()
-    for path in (*headers, *(entry.path / name for name in entry.bundle.files)):
-        with open(path, "rb", buffering=0) as file:
-            digest = hashlib.sha256()
-            while size := file.readinto(buffer):
-                digest.update(buffer[:size])
-    figures = {"hit": hit, "bare": time.perf_counter() - start, "files": len(headers)}
+    with timed(figures, "bare"):
+        for path in (*headers, *(entry.path / name for name in entry.bundle.files)):
+            with open(path, "rb", buffering=0) as file:
+                digest = hashlib.sha256()
+                while size := file.readinto(buffer):
+                    digest.update(buffer[:size])
+    figures["files"] = len(headers)
 
     sys.addaudithook(lambda event, args: opened.append(args[0]) if event == "open" else None)
     request = Request(flashinfer.jit.dsv3_optimizations.gen_dsv3_fused_routing_module())
@@ -159,9 +166,10 @@ def compare(scratch: Path, registry: Path | None, peer: float | None, runs: int)
     for label, results in (("empty cache, loopback", cold), ("warm cache", warm)):
         seconds = median(results, "seconds")
         print(f"{label:28} {seconds:8.3f} s   {peer / seconds:.0f} times shorter")
-    hit, bare = median(hits, "hit"), median(hits, "bare")
-    print(f"a warm hit                   {hit * 1e3:8.1f} ms  {hit / bare:.2f} times bare hashing")
-    print(f"hashing {hits[0]['files']} files and the library {bare * 1e3:.1f} ms")
+    print(f"a warm hit, against bare hashing of {hits[0]['files']} files and the library")
+    for clock in ("wall", "CPU"):
+        hit, bare = (median(hits, f"{name} {clock}") * 1e3 for name in ("hit", "bare"))
+        print(f"  {clock:4} {hit:.1f} ms against {bare:.1f} ms: {hit / bare:.2f} times")
     print(f"routing shares {hits[0]['shared']} of them; hashed again: {hits[0]['hashed again']}")
     if gpus:
         plain = [measure(scratch, "by_name", **filled) for _ in range(runs)]

@@ -10,6 +10,7 @@ from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.flags import sift
 
 _SEARCH = re.compile(r"(-I|-isystem )(/.*|\$cuda_home.*)")
+_PLAIN = re.compile(r"[\w=,.+-]+")
 _ARCH = re.compile(r"(?:-gencode|--generate-code|-arch|--gpu-architecture)(?:=(.*))?")
 _HOST_COMPILER = re.compile(r"(?:-ccbin|--compiler-bindir)(?:=(.*))?")
 
@@ -37,7 +38,8 @@ def read_command(items: Iterable[str], common: Iterable[str]) -> Command:
         if option := _ARCH.fullmatch(word):
             archs += map(parse_arch, re.findall(r"sm_[0-9]+[af]?", option[1] or next(words, "")))
         elif option := _HOST_COMPILER.fullmatch(word):
-            _ = option[1] or next(words, "")
+            if not option[1]:
+                next(words, None)
         else:
             kept.append(word)
     return Command(*sift(kept), tuple(dict.fromkeys(archs)))
@@ -49,9 +51,11 @@ def split(items: Iterable[str]) -> list[str]:
     for item in items:
         if (search := _SEARCH.fullmatch(item)) and " -" not in item:
             words += search[1].strip(), search[2]
-            continue
-        try:
-            words += shlex.split(item.replace("$$", "$"))
-        except ValueError as error:
-            raise NotCovered(f"its flag {item!r} cannot be read: {error}") from None
+        elif _PLAIN.fullmatch(item):  # nearly all are, and shlex is slow enough to show in a hit
+            words.append(item)
+        else:
+            try:
+                words += shlex.split(item.replace("$$", "$"))
+            except ValueError as error:
+                raise NotCovered(f"its flag {item!r} cannot be read: {error}") from None
     return words

@@ -1,5 +1,6 @@
 """One of FlashInfer's specs as a module's sources. Every name and key comes from here."""
 
+import functools
 import os
 import sys
 import sysconfig
@@ -98,19 +99,19 @@ def _manifest(spec: Any) -> Manifest:
     )
 
 
+@functools.cache
+def _builders_folders() -> set[str]:
+    libinfo = sys.modules["tvm_ffi"].libinfo
+    tvm_ffi = libinfo.find_include_path(), libinfo.find_dlpack_include_path()
+    return {"/usr/include", sysconfig.get_path("include"), *tvm_ffi}
+
+
 def _not_the_builders(folders: Iterable[str]) -> tuple[str, ...]:
     """The builder supplies the headers of the system, the toolkit, Python and tvm-ffi."""
-    libinfo = sys.modules["tvm_ffi"].libinfo
-    supplied = {
-        "/usr/include",
-        sysconfig.get_path("include"),
-        libinfo.find_include_path(),
-        libinfo.find_dlpack_include_path(),
-    }
     return tuple(
         folder
         for folder in dict.fromkeys(folders)
-        if folder not in supplied
+        if folder not in _builders_folders()
         and not folder.startswith(_TOOLKIT)
         and not os.path.exists(f"{folder}/cuda_runtime.h")
     )
