@@ -16,7 +16,7 @@ from kernelpkg.model.bundle import LIBRARY_NAME, Bundle, File, Kernel, seal
 
 def cubin_bundle(cell: Cell, codes: Mapping[Unit, Code], staged: Path, **record: Any) -> Bundle:
     """A cubin for each source. `record` is the rest of what `seal` takes."""
-    stems = [unit.stem[:100] for unit in codes]
+    stems = [unit.stem for unit in codes]
     cubins = {}
     for stem, (unit, code) in zip(stems, codes.items(), strict=True):
         built = elf.cubin_arch(code.image)

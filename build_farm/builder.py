@@ -95,6 +95,9 @@ class CellBuild:
     async def finish(self, staged: Path) -> Bundle:
         bundle = await self._remembering(self._finish(staged))
         self._shop.store.forget_failure(self._key)
+        said = any(not line.startswith("$ ") for text in self._log for line in text.splitlines())
+        if said and (path := self._keep_log()):
+            log.info(f"{self._cell}: the compilers' messages are in {path}")
         return bundle
 
     async def codes(self) -> dict[Unit, Code]:
@@ -120,9 +123,8 @@ class CellBuild:
 
     async def _prepare(self, unit: Unit) -> _Prepared:
         store, toolchain = self._shop.store, self._toolchain
-        key = codec.digest_of(
-            [kernelpkg.__version__, sys.version_info[:2], toolchain.identity, unit]
-        )
+        python = sys.version_info[:2]  # its headers are on the search path
+        key = codec.digest_of([kernelpkg.__version__, python, toolchain.identity, unit])
         scan = await asyncio.to_thread(store.scan, key, self.checkout.view)
         code = await asyncio.to_thread(self._cached, scan.key) if scan else None
         task = None
@@ -166,40 +168,40 @@ class CellBuild:
             dict(manifest.embedded_cubins),
             tuple(targets.arch_flags(relocatable[0].flags)) if relocatable else (),
         )
-        linked: Linked = (
-            await self._run(LIBRARY_NAME, Stage.LINK, _SMALL_STEP, lambda: task)
-        ).value
+        outcome = await self._run(LIBRARY_NAME, Stage.LINK, _SMALL_STEP, lambda: task)
+        linked: Linked = outcome.value
         self._seen.append(linked.inputs)
         return linked
 
     async def _run(self, name: str, stage: Stage, cost: Cost, task: Callable[[], Task]) -> Outcome:
-        toolchain, sources = self._toolchain, self._cell.sources
+        toolchain = self._toolchain
+        checkout = None if stage == Stage.COMPILE else self.checkout
 
         def work(memory: int) -> Work:
-            return Work(
-                task(), toolchain, None if stage == Stage.COMPILE else self.checkout, memory
-            )
+            return Work(task(), toolchain, checkout, memory)
 
         if self._failure:
             raise WithdrawnError
         job = Job(str(self._cell), name, stage, toolchain.identity, cost, work, self)
         outcome = await self._shop.scheduler.run(job)
         self._log.append(outcome.log)
-        if (failure := outcome.failure) is None:
-            return outcome
-        if self._failure:
-            raise WithdrawnError
+        if outcome.failure:
+            raise WithdrawnError if self._failure else self._fail(name, outcome.failure)
+        return outcome
+
+    def _fail(self, name: str, failure: Failure) -> BuildError:
         self._failure = failure
         self._seen += filter(None, [failure.inputs])
-        text = with_real_paths("".join(self._log), sources.roots, toolchain)
-        stem = f"{names.slug(sources.manifest.name)[:150]}-{self._cell.target.arch}-{self._key[:8]}"
-        failure = failure._replace(
-            summary=with_real_paths(failure.summary, sources.roots, toolchain)
-        )
-        error = explain(failure, name, toolchain, self._shop.store.keep_log(stem, text))
-        if any(other.owner is self for other in self._shop.scheduler.running):
-            log.info(f"{self._cell}: {failure.summary}")  # its other units may take minutes yet
-        raise error
+        summary = with_real_paths(failure.summary, self._cell.sources.roots, self._toolchain)
+        if any(job.owner is self for job in self._shop.scheduler.running):
+            log.info(f"{self._cell}: {summary}")  # its other units may take minutes yet
+        return explain(failure._replace(summary=summary), name, self._toolchain, self._keep_log())
+
+    def _keep_log(self) -> Path | None:
+        sources, target = self._cell.sources, self._cell.target
+        stem = f"{names.slug(sources.manifest.name)[:150]}-{target.arch}-{self._key[:8]}"
+        text = with_real_paths("".join(self._log), sources.roots, self._toolchain)
+        return self._shop.store.keep_log(stem, text)
 
     def _cached(self, key: str) -> _Shelved[Code] | None:
         code = self._shop.store.code(key)
@@ -229,7 +231,8 @@ class CellBuild:
             failure = self._failure
             if failure and failure.is_lasting and not isinstance(error, SpoiledError):
                 inputs = await asyncio.to_thread(self.checkout.conclude, merge(self._seen))
-                missing = failure.missing if not self._toolchain.has_header(failure.missing) else ""
+                # Wait for a header to be installed, unless it is, where this unit does not look.
+                missing = "" if self._toolchain.has_header(failure.missing) else failure.missing
                 self._shop.store.keep_failure(self._key, error, inputs, missing)
             raise
 

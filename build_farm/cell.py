@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from build_farm.patching.series import HunkResult
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.entry import Entry
-from kernelpkg.errors import KernelpkgError
+from kernelpkg.errors import BuildError, KernelpkgError
 from kernelpkg.model.codec import Json, target_to_json
 from kernelpkg.model.host import Host, Target
 from kernelpkg.sources.local import Sources
@@ -51,7 +51,7 @@ class Result(NamedTuple):
 
     def because(self, error: KernelpkgError) -> "Result":
         """This result, with `error` as its reason, and as its error if it is a failure."""
-        named = type(error)(f"{self.name} {self.target}: {error.message}", error.hint)
+        named = BuildError(f"{self.name} {self.target}: {error.message}", error.hint)
         reason = error.message.partition("\n")[0]
         return self._replace(reason=reason, error=named if self.state == "failed" else None)
 

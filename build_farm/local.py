@@ -12,7 +12,7 @@ from build_farm.schedule.node import LocalNode
 from build_farm.toolchains.find import find_toolchains
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import Cache
-from kernelpkg.errors import KernelpkgError
+from kernelpkg.errors import BuildError, KernelpkgError
 from kernelpkg.model.host import Host
 from kernelpkg.settings import Settings
 from kernelpkg.sources.local import Sources
@@ -31,7 +31,7 @@ def build_for_hosts(
         try:
             planned.append(cell_for_host(sources, host, toolchains))
         except KernelpkgError as error:
-            planned.append(type(error)(f"{sources.manifest.name}: {error.message}", error.hint))
+            planned.append(BuildError(f"{sources.manifest.name}: {error.message}", error.hint))
     cells = [cell for cell in planned if isinstance(cell, Cell)]
     results: list[Result] = []
     if cells:

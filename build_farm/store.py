@@ -3,7 +3,7 @@
 units/UNIT.scans/ID    what a unit read once, and the key of the code that came of it
 units/KEY.code         compiled code, by the hash of its preprocessed text and its commands
 failures/CELL          a compile error, and the inputs that cause it
-logs/NAME.log          all that the compilers of a failed cell printed
+logs/NAME.log          all that the compilers of a cell printed
 """
 
 import os

@@ -163,7 +163,7 @@ class Bench:
             output = printed.read(16 * MIB).decode(errors="replace")
         self.cpu_seconds += usage.ru_utime + usage.ru_stime
         self.memory = max(self.memory, usage.ru_maxrss * 1024)
-        self.log.append(f"$ {command}\n{output}")
+        self.log.append(f"$ {' '.join(command.splitlines())}\n{output}")
         if code:
             is_full = shutil.disk_usage(self.folder).free < MIB
             raise StepError(diagnose(code if code > 0 else 128 - code, output, is_full))

@@ -26,6 +26,8 @@ from kernelpkg.model import codec
 _OUTPUT = "code.out"
 _PREPROCESSING = re.compile(r'"\$CXX" (.* -E .*|-E .*) "[^" ]+" -o "([^" ]+\.ii)" *')
 _PRE_INCLUDE = re.compile(r"(-include|--pre-include)(?:=(.*))?")
+# nvcc leaves these to the shell, through which the environment would get into a flag.
+_EXPANDING = re.compile(r'(?<!\\)[$`](?!CXX"|CICC_PATH/|NVVMIR_LIBRARY_DIR/)')
 _TRACING = "-dI -fno-canonical-system-headers -fno-working-directory"
 
 
@@ -119,7 +121,7 @@ def _plan(unit: Unit, arguments: list[str], bench: Bench) -> list[str]:
         plan,
     )
     steps = re.findall(r"^#\$ (?!\w+=|rm )(.*)", plan, re.M)
-    return [_without_folder(step) for step in steps]
+    return [_without_folder(_EXPANDING.sub(r"\\\g<0>", step)) for step in steps]
 
 
 def _host_steps(unit: Unit, arguments: list[str]) -> list[str]:

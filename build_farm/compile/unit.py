@@ -29,7 +29,8 @@ class Unit(NamedTuple):
     @property
     def stem(self) -> str:
         """The source's name, made safe for a shell and for a bundle."""
-        return re.sub(r"\W", "_", os.path.splitext(os.path.basename(self.source))[0], flags=re.A)
+        name = os.path.splitext(os.path.basename(self.source))[0]
+        return re.sub(r"\W", "_", name, flags=re.A)[:150]
 
     @property
     def seed(self) -> str:

@@ -6,10 +6,11 @@ carries the task there, and keeps it from oversubscribing a cluster that others 
 
 import asyncio
 import logging
+import os
 import socket
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -131,11 +132,7 @@ class RayNode:
 def joining(address: str, jobs: int | None, settings: Settings) -> Iterator[Sequence[RayNode]]:
     """The nodes that can build, those with the most CPUs first."""
     _check_reachable(address, settings)
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, RuntimeError, ValueError, RayError) as error:
-        raise HostError(f"cannot join Ray at {address}: {_last_line(error)}", _CHECK) from None
-    try:
+    with _connected(address):
         with_cpus = (n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1)
         nodes = []
         for node in [RayNode(about) for about in with_cpus]:
@@ -149,13 +146,26 @@ def joining(address: str, jobs: int | None, settings: Settings) -> Iterator[Sequ
                 f"each needs a CPU and kernelpkg {kernelpkg.__version__}",
             )
         try:
-            with redirect_stdout(sys.stderr):  # Ray prints news of the cluster
-                yield sorted(nodes, key=lambda node: -node.resources.cpus)
+            yield sorted(nodes, key=lambda node: -node.resources.cpus)
         finally:
             closing = [node.close() for node in nodes]
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
-    finally:
-        ray.shutdown()
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
+    """Ray prints news of the cluster on stdout, which is for data, so that is stderr meanwhile."""
+    with ExitStack() as stack:
+        stack.callback(os.close, stdout := os.dup(1))
+        stack.callback(os.dup2, stdout, 1)
+        stack.callback(sys.stdout.flush)
+        os.dup2(2, 1)
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (OSError, RuntimeError, ValueError, RayError) as error:
+            raise HostError(f"cannot join Ray at {address}: {_last_line(error)}", _CHECK) from None
+        stack.callback(ray.shutdown)
+        yield
 
 
 def _check_reachable(address: str, settings: Settings) -> None:

@@ -169,7 +169,7 @@ def _foresee(cell: Cell) -> Result:
 
 def _print(results: Sequence[Result]) -> None:
     print_table(
-        ("MODULE", "VERSION", "TARGET", "COMPILER", "STATE", "DETAIL"),
+        ("module", "version", "target", "compiler", "state", "detail"),
         ((r.name, r.version, r.target, r.compiler, r.state, r.reason) for r in results),
     )
     for line in dict.fromkeys(f"{r.name}: {hunk}" for r in results for hunk in r.hunks):

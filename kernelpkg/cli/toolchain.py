@@ -69,7 +69,7 @@ def install_command(version: str, extras: tuple[str, ...], as_json: bool) -> Non
 def _report(rows: Sequence[tuple[Toolchain, str]], as_json: bool) -> None:
     if not as_json:
         print_table(
-            ("COMPILER", "ORIGIN", "PATH", "STATE"), ((t, t.origin, t.path, s) for t, s in rows)
+            ("compiler", "origin", "path", "state"), ((t, t.origin, t.path, s) for t, s in rows)
         )
     documents = [
         {

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -98,7 +99,16 @@ def test_directives_in_a_raw_string_reach_the_compiler_untouched(tmp_path):
     text = '\n#include <inner.h>\n# 1 "inner.h" 1\n'
     source = f'__device__ char text[] = R"x({text})x";\n' + KERNEL.replace("VALUE", "text[*out]")
     cell = build_one(module(tmp_path / "m", {"k.cu": source}))
-    assert text.encode() in (tmp_path / cell["path"] / "k.cubin").read_bytes()
+    assert text.encode() in Path(cell["path"], "k.cubin").read_bytes()
+
+
+def test_a_flag_stays_text_and_a_warning_is_kept(tmp_path, cache):
+    source = "#warning careful\n__device__ char text[] = TEXT;\n" + KERNEL.replace(
+        "VALUE", "text[*out]"
+    )
+    cell = build_one(module(tmp_path / "m", {"k.cu": source}, flags=['-DTEXT="$HOME `id`"']))
+    assert b"$HOME `id`" in Path(cell["path"], "k.cubin").read_bytes()
+    assert f"{tmp_path}/m/k.cu:1:2: warning" in next((cache / "logs").iterdir()).read_text()
 
 
 def test_variables_that_steer_a_compiler_are_cleared(scale, tmp_path, cache):
