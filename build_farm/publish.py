@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.model import refs
@@ -39,8 +40,10 @@ class Publisher:
         index = self._index(name)
         for listing in sorted(index.bundles, key=lambda item: version not in item.versions):
             if (listing.key, listing.target) == (sources.key, target):
-                bundle = self._registry.record(name, listing)
-                if not sources.differences(bundle.inputs):
+                if not self._registry.holds(listing):
+                    log.warn_once(f"{name} {target} is damaged at {self.url}, and is built again")
+                    return None
+                if not sources.differences(self._registry.record(name, listing).inputs):
                     return listing
         for listing in {item.sources_id: item for item in index.labelled(version)}.values():
             published = self._registry.record(name, listing)
@@ -74,8 +77,10 @@ class Publisher:
 
     def _list(self, bundle: Bundle, listing: Listing) -> None:
         def add(index: Index) -> Index:
-            self._writer.check_label(index, listing.versions[0], bundle)
-            return index.with_listing(listing)
+            (version,) = listing.versions
+            self._writer.check_label(index, version, bundle)
+            yanks = (y.including(bundle) if y.version == version else y for y in index.yanks)
+            return index.with_listing(listing)._replace(yanks=tuple(yanks))
 
         self._writer.update(bundle.name, add)
         self._settled.add(bundle.name)

@@ -64,11 +64,15 @@ def make_folder(path: Path) -> Path:
     return path
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, sync: bool = False) -> None:
     """Readers see the old content or the new, never a part."""
     draft = make_folder(path.parent) / f".{unique_name()}.tmp"
     try:
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            file.write(data)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         share(draft)
         draft.replace(path)
     except BaseException:

@@ -14,6 +14,8 @@ from kernelpkg.settings import Settings
 
 _DECLARE = "declare the GPU with KERNELPKG_ARCH or --arch, as in KERNELPKG_ARCH=9.0"
 
+_nvml_failures: list[str] = []
+
 
 class Gpu(NamedTuple):
     name: str
@@ -92,8 +94,9 @@ def visible_indices(uuids: Sequence[str], selection: str | None) -> list[int]:
 def _required_gpus() -> list[Gpu]:
     if gpus := visible_gpus():
         return gpus
-    hidden = " (CUDA_VISIBLE_DEVICES hides them all)" if _all_gpus() else ""
-    raise HostError(f"no GPU was found{hidden}, and no arch is declared", _DECLARE)
+    why = " (CUDA_VISIBLE_DEVICES hides them all)" if _all_gpus() else ""
+    why = why or "".join(f" (NVML: {failure})" for failure in _nvml_failures)
+    raise HostError(f"no GPU was found{why}, and no arch is declared", _DECLARE)
 
 
 def _probed(gpu: Gpu, settings: Settings) -> Host:
@@ -116,7 +119,8 @@ def _all_gpus() -> tuple[Gpu, ...]:
 
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    except pynvml.NVMLError as error:
+        _nvml_failures.append(str(error))
         return ()
     try:
         driver = pynvml.nvmlSystemGetDriverVersion()

@@ -57,6 +57,8 @@ class Settings(NamedTuple):
 
 def load_settings(environ: Mapping[str, str] = os.environ, **flags: Any) -> Settings:
     """A flag or a variable that is None or empty counts as not given."""
+    if flags.get("lock") == "":  # an unset shell variable must not turn locking off
+        raise InputError("--lock is empty", "name the lock file")
     values = _read_file(environ)
     for field in Settings._fields:
         variable = _PREFIX + field.upper()
@@ -98,7 +100,7 @@ def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:
         return {}
     data = read_users_file(path, limits.SETTINGS_BYTES)
     try:
-        table = typed.parse_toml(data)
+        table = typed.parse_toml(data, is_secret=True)
         if "flashinfer" in table:
             raise InputError("flashinfer cannot be set in a file", f"set {_PREFIX}FLASHINFER=1")
         typed.check_keys(table, [f for f in Settings._fields if f not in _ENVIRONMENT_ONLY])
@@ -124,7 +126,7 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
         case "path":
             return tuple(map(path, items(":")))
         case "registry":
-            return tuple(url if "://" in url else str(path(url)) for url in items(","))
+            return tuple(url if "://" in url else str(path(url)) for url in _rejoined(items(",")))
         case "trusted_keys":
             return tuple(items(r"[\s,;]"))
         case "tokens":
@@ -144,6 +146,18 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
             except InputError as error:
                 raise InputError(f"{origin}: {error.message}", error.hint) from None
     return typed.text_of(value, origin)
+
+
+def _rejoined(pieces: list[str]) -> list[str]:
+    """A comma within a URL's password or query does not start another registry."""
+    whole: list[str] = []
+    for piece in pieces:
+        last = whole[-1] if whole and "://" in whole[-1] and "://" not in piece else None
+        if last and not piece.startswith(("/", "~", ".")) and ("?" in last or "@" in piece):
+            whole[-1] += f",{piece}"
+        else:
+            whole.append(piece)
+    return whole
 
 
 def _seconds(text: str, origin: str) -> float:

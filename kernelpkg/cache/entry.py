@@ -9,7 +9,7 @@ from kernelpkg.files import read_bounded
 from kernelpkg.model import codec, limits
 from kernelpkg.model.arch import parse_archs
 from kernelpkg.model.bundle import RECORD_NAME, Bundle, Parts, parse_bundle
-from kernelpkg.sources.hashing import hash_file
+from kernelpkg.sources.hashing import hash_source
 
 REPAIR = "`kernelpkg prewarm` fetches or builds it again"
 
@@ -20,11 +20,11 @@ class Entry(NamedTuple):
     parts: Parts
 
     def damage(self) -> str | None:
-        """Hash every file, and say what is wrong with the first bad one."""
+        """Hash every file that this process has not, and say what is wrong with the first bad one."""
         for name, file in self.bundle.files_in(self.parts).items():
             try:
                 path = f"{self.path}/{name}"
-                if os.stat(path).st_size != file.size or hash_file(path) != file.sha256:
+                if os.stat(path).st_size != file.size or hash_source(path) != file.sha256:
                     return f"damaged: {name} does not have its recorded hash"
             except OSError as error:
                 return f"damaged: cannot read {name}: {error.strerror}"

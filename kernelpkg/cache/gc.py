@@ -1,6 +1,7 @@
 """Freeing space in a writable layer. Safe beside running servers: see `scratch.discard`."""
 
 import os
+import re
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -12,9 +13,17 @@ from kernelpkg.cache.scratch import discard, sweep
 from kernelpkg.files import list_folder
 from kernelpkg.model.bundle import RECORD_NAME
 
-# Left by work that has ended. Each goes once it has been untouched for a day.
-_LEFTOVERS = ("downloads", "jobs", "logs", "failures", "locks")
-_IDLE = 24 * 3600
+# The names that kernelpkg gives its working files. Nothing else is touched, since the cache may
+# have been put in a folder that has other uses.
+_OURS = {
+    "units": r"[0-9a-f]{64}\.(code|scans)",
+    "downloads": r"[0-9a-f]{16}-[0-9a-f]{64}",
+    "jobs": r"[0-9a-f]{32}",
+    "logs": r".+-sm_\w+-[0-9a-f]{8}\.log",
+    "failures": r"[0-9a-f]{64}",
+    "locks": r"[0-9a-f]{32}-[0-9]+\.(lock|holder)",
+}
+_IDLE = 24 * 3600  # after which what is not a unit counts as left over
 
 
 class Item(NamedTuple):
@@ -29,11 +38,10 @@ class Item(NamedTuple):
 
 def survey(layer: Path) -> list[Item]:
     items = [_measure("bundle", name, path) for name, path in walk_entries(layer)]
-    for folder in ("units", *_LEFTOVERS):
+    for folder, pattern in _OURS.items():
         kind = "unit" if folder == "units" else "leftover"
-        items += (
-            _measure(kind, folder, layer / folder / name) for name in list_folder(layer / folder)
-        )
+        names = (name for name in list_folder(layer / folder) if re.fullmatch(pattern, name))
+        items += (_measure(kind, folder, layer / folder / name) for name in names)
     return items
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,7 +78,8 @@ def walk_entries(layer: Path) -> Iterator[tuple[str, Path]]:
         top = bundles_folder(layer, name)
         for key in list_folder(top):
             for entry in list_folder(top / key):
-                yield name, top / key / entry
+                if re.fullmatch(r"[0-9a-f]{64}/[0-9a-f]{64}(\+.*)?", f"{key}/{entry}"):
+                    yield name, top / key / entry
 
 
 def _prepare(layer: Path) -> Path:

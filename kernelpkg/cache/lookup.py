@@ -1,13 +1,14 @@
 """Finding a module in the cache. This reads files, and does nothing else."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg import log
-from kernelpkg.cache import notes
+from kernelpkg.cache import seen
 from kernelpkg.cache.entry import Entry, open_entry
+from kernelpkg.cache.labels import read_label
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.errors import FormatError, MissError
 from kernelpkg.files import list_folder
@@ -15,7 +16,8 @@ from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Host, Target
 from kernelpkg.model.identity import recipe_differences, summarise
 from kernelpkg.model.lockfile import Pin
-from kernelpkg.model.resolve import Candidate, Verdict, YankedSources, resolve
+from kernelpkg.model.resolve import Candidate, Verdict, resolve
+from kernelpkg.model.yank import Yank
 from kernelpkg.sources.find import Wanted
 
 RELOCK = "run `kernelpkg lock` again, or unset KERNELPKG_LOCK"
@@ -33,23 +35,36 @@ class Lookup(NamedTuple):
 
 
 def look_up(
-    cache: Cache, wanted: Wanted, host: Host, pins: Collection[Pin] | None = None
+    cache: Cache,
+    wanted: Wanted,
+    host: Host,
+    pins: Collection[Pin] | None = None,
+    yanks: Callable[[], Collection[Yank]] | None = None,
 ) -> Lookup:
-    """The best entry for `host` whose inputs match and whose bytes are whole."""
+    """The best entry for `host` whose inputs match and whose bytes are whole.
+
+    `yanks` gives fresher ones than the cache remembers.
+    """
     known = pinned(wanted, pins)
     if known is None and wanted.sources is None:
-        known = notes.labelled(cache, wanted.name, wanted.version)
+        label = read_label(cache, wanted.name, wanted.version)
+        known = {digest: item.key for digest, item in label.items()}
     keys = [wanted.sources.key] if wanted.sources else sorted(set((known or {}).values()))
     entries, unreadable = _open_all(_folders(cache, wanted.name, keys))
     if wanted.sources is None:
         entries = {at: e for at, e in entries.items() if e.bundle.digest in (known or ())}
-    yanks = notes.yanks(cache, wanted.name) if entries else []
 
     def objection(candidate: Candidate) -> str | None:
         entry = entries[candidate.where]
         if missing := entry.bundle.parts_for([host.arch]) - entry.parts:
             return f"lacks the files for {', '.join(sorted(map(str, missing)))}"
-        return object_to(entry.bundle, wanted, host, yanks, pins is not None) or entry.damage()
+        try:
+            yanked = yanks() if yanks else seen.yanks(cache, wanted.name)
+        except FormatError as error:
+            if pins is None:
+                return error.message
+            yanked = ()
+        return object_to(entry.bundle, wanted, host, yanked, pins is not None) or entry.damage()
 
     chosen, trace = resolve(host, map(_candidate, entries.values()), objection, known)
     if chosen:
@@ -58,7 +73,7 @@ def look_up(
 
 
 def object_to(
-    bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection[YankedSources], locked: bool
+    bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection[Yank], locked: bool
 ) -> str | None:
     """Why a bundle that `host` can run is still not the one wanted, be it cached or published."""
     if sources := wanted.sources:
@@ -66,11 +81,11 @@ def object_to(
             return summarise(recipe_differences(bundle.recipe, sources.recipe)) or "another recipe"
         if differences := sources.differences(bundle.inputs):
             return summarise(differences)
-    for yanked in yanks:
-        if yanked.hides(bundle, host):
+    for yank in yanks:
+        if yank.hides(bundle, host.arch):
             if not locked:
-                return str(yanked.yank)
-            log.warn_once(f"{wanted.name}: {yanked.yank}; the lock file overrides that")
+                return str(yank)
+            log.warn_once(f"{wanted.name}: {yank}; the lock file overrides that")
     return None
 
 

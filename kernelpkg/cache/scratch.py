@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -42,6 +43,8 @@ def discard(layer: Path, path: Path) -> None:
 def sweep(layer: Path) -> None:
     """Remove what killed processes left behind."""
     for name in list_folder(layer / "tmp"):
+        if not re.fullmatch(r"[0-9a-f]{12}-[0-9]+-[0-9a-f]{16}", name):
+            continue  # the cache may have been put in a folder with a tmp of its own
         path = layer / "tmp" / name
         with suppress(OSError):
             old = time.time() - path.lstat().st_ctime > _ABANDONED_AFTER

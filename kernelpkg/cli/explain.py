@@ -37,10 +37,12 @@ def command(module: str, as_json: bool, **flags: Any) -> None:
 def _explain(outcome: Outcome, settings: Settings) -> Json:
     wanted, host = outcome.wanted, outcome.host
     cache, pins = Cache(settings), read_pins(settings.lock)
+    downloader = Downloader(cache, settings, pins, remember=False)
     try:
-        places = [_place("cache", look_up(cache, wanted, host, pins).trace)]
-        for answer in Downloader(cache, settings, pins, remember=False).ask(wanted, host):
-            places.append(_place(answer.registry.url, answer.trace, answer.error))
+        answers = list(downloader.ask(wanted, host))
+        cached = look_up(cache, wanted, host, pins, lambda: downloader.yanks(wanted.name))
+        places = [_place("cache", cached.trace)]
+        places += (_place(answer.registry.url, answer.trace, answer.error) for answer in answers)
     except MissError as error:
         places = [_place(str(settings.lock), (), error)]
     return {

@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import click
 
-from kernelpkg.cache import notes
+from kernelpkg.cache import labels, seen
 from kernelpkg.cache.entry import open_entry
 from kernelpkg.cache.layers import Cache, walk_entries
 from kernelpkg.cli import options
@@ -11,8 +11,9 @@ from kernelpkg.cli.output import finish, print_table
 from kernelpkg.errors import FormatError
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json
-from kernelpkg.model.index import Listing, Yank
+from kernelpkg.model.index import Listing
 from kernelpkg.model.sizes import format_size
+from kernelpkg.model.yank import Yank
 from kernelpkg.registry import open_registry
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.threads import in_parallel
@@ -64,9 +65,9 @@ def _cached(cache: Cache) -> Iterator[Json]:
         for name, path in walk_entries(layer):
             with suppress(FormatError):  # `verify` reports these
                 _, bundle, parts = open_entry(path)
-                versions = notes.versions_by_digest(cache, name).get(bundle.digest, [])
+                versions = labels.versions_by_digest(cache, name).get(bundle.digest, [])
                 size = sum(file.size for file in bundle.files_in(parts).values())
-                yanks = [y.yank for y in notes.yanks(cache, name) if y.names(bundle)]
+                yanks = [yank for yank in seen.yanks(cache, name) if yank.names(bundle)]
                 yield _row(name, bundle, versions, size, str(path), yanks)
 
 

@@ -65,9 +65,16 @@ def _pins_of(spec: Spec, gpus: Sequence[Arch], downloader: Downloader) -> list[P
             continue
         pins = []
         for version, listing in matches:
-            yanks = [y for y in view.index.yanks_of([listing]) if y.covers(listing.target.arch)]
-            if yanks:
-                log.warn(f"{name} {listing.target} is left out: {yanks[0]}")
+            arch = listing.target.arch
+            for yank in view.index.yanks_of([listing]):
+                hit = [gpu for gpu in gpus or yank.archs if _runs(arch, gpu) and yank.covers(gpu)]
+                if yank.covers(arch) or (hit and gpus):
+                    log.warn(f"{name} {listing.target} is left out: {yank}")
+                    break
+                if hit:
+                    log.warn(
+                        f"{name} {listing.target} is pinned, and also runs on {hit[0]}: {yank}"
+                    )
             else:
                 pins.append(Pin(name, version, listing.target, listing.key, listing.digest))
         uncovered = [gpu for gpu in gpus if not any(_runs(pin.target.arch, gpu) for pin in pins)]

@@ -42,11 +42,10 @@ def command(registry: str, to: str, lock: str | None, keys: tuple[str, ...], as_
     errors = []
     with scratch(Cache(settings)) as work, transfers("copying") as track:
         for name in names:
-            digests = None if pins is None else {pin.digest for pin in pins if pin.name == name}
             try:
                 rows += (
                     {"name": name, "target": b.target, "digest": b.digest, "copied": copied}
-                    for b, copied in mirror_module(source, writer, name, digests, work, track)
+                    for b, copied in mirror_module(source, writer, name, pins, work, track)
                 )
             except KernelpkgError as error:
                 errors.append(error)

@@ -7,8 +7,8 @@ import click
 from build_farm.elf import cubin_arch
 from build_farm.files import stage_files
 from build_farm.publish import Publisher
-from kernelpkg.cache import notes
 from kernelpkg.cache.install import install
+from kernelpkg.cache.labels import Labelled, write_label
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.cli import options
@@ -62,7 +62,7 @@ def command(
         if publisher is None:
             install(cache, work / "bundle", bundle)
             # No manifest stands for this bundle, so its label is the only way to ask for it.
-            notes.note_label(cache, name, version, {bundle.digest: bundle.key})
+            write_label(cache, name, version, {bundle.digest: Labelled(bundle.key, None)})
         elif listing and listing.digest == bundle.digest:
             publisher.label(sources, listing)
         else:

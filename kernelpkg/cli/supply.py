@@ -1,5 +1,6 @@
 """Making modules ready: from the cache, else from a registry, else by building them."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,9 +14,9 @@ from kernelpkg.cli.progress import Track, transfers
 from kernelpkg.errors import KernelpkgError, MissError, RegistryError
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import Bundle
-from kernelpkg.model.index import Yank
 from kernelpkg.model.resolve import rank
 from kernelpkg.model.sizes import format_size
+from kernelpkg.model.yank import Yank
 from kernelpkg.registry.download import Answer, Downloader, Offer
 from kernelpkg.registry.trust import TrustError
 from kernelpkg.settings import Settings
@@ -103,7 +104,7 @@ class Supply:
     ) -> Outcome:
         bundle = offer.bundle
         if found.entry and self._is_as_good(found.entry.bundle, bundle, outcome):
-            self._downloader.note_labels(offer)
+            self._downloader.note_labels(offer, outcome.host)
             return outcome.having(found.entry, "cache")
         parts = bundle.parts_for(gpus)
         size = offer.size(parts)
@@ -112,7 +113,7 @@ class Supply:
             log.info(f"would download {label} ({format_size(size)})")
             return outcome._replace(origin="registry", bundle=bundle, downloaded=size)
         entry, fetched = self._downloader.fetch(offer, parts, track(label, size))
-        self._downloader.note_labels(offer)
+        self._downloader.note_labels(offer, outcome.host)
         outcome = outcome.having(entry, "registry" if fetched else "cache")
         return outcome._replace(downloaded=size if fetched else 0)
 
@@ -121,7 +122,7 @@ class Supply:
         if outcome.wanted.sources is None:
             return cached.digest == offered.digest
         yanks = self._downloader.yanks(cached.name)
-        is_yanked = any(yanked.hides(cached, outcome.host) for yanked in yanks)
+        is_yanked = any(yank.hides(cached, outcome.host.arch) for yank in yanks)
         return rank(cached.target) <= rank(offered.target) and not is_yanked
 
     def _miss(self, outcome: Outcome, found: Lookup, answers: list[Answer]) -> KernelpkgError:
@@ -151,10 +152,12 @@ class Supply:
     def _yank_of(self, outcome: Outcome) -> Yank | None:
         """A yank of these very sources: building them would bring back the same bug."""
         if sources := outcome.wanted.sources:
-            for yanked in self._downloader.yanks(outcome.wanted.name):
-                same = yanked.key == sources.key and not sources.changed_files(yanked.files)
-                if same and yanked.yank.covers(outcome.host.arch):
-                    return yanked.yank
+            for yank in self._downloader.yanks(outcome.wanted.name):
+                withdrawn = (item.files for item in yank.sources if item.key == sources.key)
+                if yank.covers(outcome.host.arch) and not all(
+                    map(sources.changed_files, withdrawn)
+                ):
+                    return yank
         return None
 
     def _verified(self, outcome: Outcome, failure: KernelpkgError | None) -> Outcome:
@@ -169,7 +172,8 @@ class Supply:
         return outcome._replace(origin=None, error=failure)
 
     def _look_up(self, outcome: Outcome) -> Lookup:
-        return look_up(self._cache, outcome.wanted, outcome.host, self._pins)
+        yanks = functools.partial(self._downloader.yanks, outcome.wanted.name)
+        return look_up(self._cache, outcome.wanted, outcome.host, self._pins, yanks)
 
     def _clear_damage(self, found: Lookup) -> None:
         for verdict in found.trace:

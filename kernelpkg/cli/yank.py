@@ -1,3 +1,5 @@
+import functools
+
 import click
 
 from kernelpkg import log
@@ -5,8 +7,9 @@ from kernelpkg.cli import options
 from kernelpkg.cli.output import finish
 from kernelpkg.errors import InputError
 from kernelpkg.model.arch import parse_archs
-from kernelpkg.model.index import Index, Yank
+from kernelpkg.model.index import Index
 from kernelpkg.model.names import split_pin
+from kernelpkg.model.yank import Yank
 from kernelpkg.registry import open_registry
 from kernelpkg.registry.writer import Writer
 from kernelpkg.settings import load_settings
@@ -42,16 +45,24 @@ def command(
         raise InputError(f"{release!r} names no version", "write NAME==VERSION")
     name, version = split_pin(release)
     yank = Yank(version, parse_archs(archs), reason or "")
+    if archs and not yank.archs:
+        raise click.UsageError("--arch is empty. Leave it out to yank every arch.")
     writer = Writer(open_registry(registry, load_settings()), keys)
 
     def change(index: Index) -> Index:
         if version not in index.versions:
             known = ", ".join(index.versions) or "none"
             raise InputError(f"{release} is not published there", f"published versions: {known}")
-        return index.without_yank(yank) if undo else index.with_yank(yank)
+        if undo:
+            return index.without_yank(yank)
+        distinct = {listing.sources_id: listing for listing in index.labelled(version)}
+        records = (writer.registry.record(name, listing) for listing in distinct.values())
+        return index.with_yank(functools.reduce(Yank.including, records, yank))
 
     writer.registry.names()  # a mistyped registry must not be created
     writer.update(name, change)
     writer.finish()
     log.info(f"{name}: " + (f"version {version} is restored" if undo else str(yank)))
-    finish({"name": name, "undone": undo, **yank.to_json()}, as_json)
+    document = {"name": name, "undone": undo, **yank.to_json()}
+    del document["sources"]
+    finish(document, as_json)

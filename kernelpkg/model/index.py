@@ -10,6 +10,7 @@ from kernelpkg.model.bundle import Bundle, read_kind
 from kernelpkg.model.codec import Json, expect
 from kernelpkg.model.host import Target
 from kernelpkg.model.identity import conflicting_files, recipe_differences
+from kernelpkg.model.yank import Yank
 
 
 class Blob(NamedTuple):
@@ -40,34 +41,6 @@ class Listing(NamedTuple):
         return self.record.size + sum(blob.size for blob in self.blobs)
 
 
-class Yank(NamedTuple):
-    """Withdraws the sources that `version` labels: for `archs`, or for all if it is empty."""
-
-    version: str
-    archs: tuple[Arch, ...]
-    reason: str
-
-    def __str__(self) -> str:
-        scope = f" for {', '.join(map(str, self.archs))}" if self.archs else ""
-        return f"version {self.version} was yanked{scope}: {self.reason}"
-
-    def covers(self, *archs: Arch | None) -> bool:
-        """A yanked arch stands for its capability: the bundle's, or that of the GPU it runs on."""
-        yanked = {arch.capability for arch in self.archs}
-        return not yanked or any(arch and arch.capability in yanked for arch in archs)
-
-    def to_json(self) -> Json:
-        return {**self._asdict(), "archs": list(map(str, self.archs))}
-
-    @staticmethod
-    def from_json(document: Json) -> "Yank":
-        return Yank(
-            names.check_version(expect(document["version"], str)),
-            tuple(map(parse_arch, codec.expect_list(document["archs"], str))),
-            expect(document["reason"], str),
-        )
-
-
 class Index(NamedTuple):
     """`serial` grows with every change, so a client can refuse an index older than one it saw."""
 
@@ -75,6 +48,7 @@ class Index(NamedTuple):
     serial: int = 0
     bundles: tuple[Listing, ...] = ()
     yanks: tuple[Yank, ...] = ()
+    skipped: tuple[str, ...] = ()  # why each listing that this release cannot read was left out
 
     @property
     def versions(self) -> list[str]:
@@ -91,11 +65,11 @@ class Index(NamedTuple):
         ]
 
     def with_listing(self, new: Listing) -> "Index":
-        """Add a bundle, or only its labels if it is listed already."""
+        """Add a bundle. If it is listed already, it keeps its labels too."""
         listings = {listing.digest: listing for listing in self.bundles}
         old = listings.get(new.digest, new)
         versions = tuple(dict.fromkeys(old.versions + new.versions))
-        listings[new.digest] = old._replace(versions=versions)
+        listings[new.digest] = new._replace(versions=versions)
         return self._replace(bundles=tuple(listings.values()))
 
     def with_yank(self, new: Yank) -> "Index":
@@ -132,11 +106,18 @@ class Index(NamedTuple):
     @staticmethod
     def from_json(value: object) -> "Index":
         document = expect(value, dict)
+        listings, skipped = [], []
+        for item in codec.expect_list(document["bundles"], dict):
+            try:
+                listings.append(_listing_from_json(item))
+            except (KeyError, ValueError) as error:  # perhaps a kind or an arch of a later release
+                skipped.append(error.message if isinstance(error, InputError) else str(error))
         return Index(
             names.check_name(expect(document["name"], str)),
-            expect(document["serial"], int),
-            tuple(map(_listing_from_json, codec.expect_list(document["bundles"], dict))),
+            codec.expect_size(document["serial"]),
+            tuple(listings),
             tuple(map(Yank.from_json, codec.expect_list(document["yanks"], dict))),
+            tuple(skipped),
         )
 
 

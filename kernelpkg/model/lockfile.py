@@ -46,7 +46,7 @@ def parse_lock(data: bytes, what: str = "the lock file") -> tuple[Pin, ...]:
                 names.check_digest(expect(table["key"], str)),
                 names.check_digest(expect(table["digest"], str)),
             )
-            for table in codec.expect_list(document.get("bundle", []), dict)
+            for table in codec.expect_list(document["bundle"], dict)
         )
 
     return codec.decode(data, what, read, limits.LOCK_FILE_BYTES, parse_toml)

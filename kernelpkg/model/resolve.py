@@ -3,10 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Host, Target, why_not
-from kernelpkg.model.identity import conflicting_files
-from kernelpkg.model.index import Yank
 
 
 class Candidate(NamedTuple):
@@ -72,17 +69,3 @@ def rank(target: Target) -> tuple[int, ...]:
     """Lower is better: the most specific arch, then the newest CUDA."""
     major, minor = target.cuda or (0, 0)
     return *(target.arch.preference if target.arch else (1, 0)), -major, -minor
-
-
-class YankedSources(NamedTuple):
-    """A yank, with the sources that its label stood for. It holds under any label or compiler."""
-
-    yank: Yank
-    key: str
-    files: Mapping[str, str]
-
-    def names(self, bundle: Bundle) -> bool:
-        return bundle.key == self.key and not conflicting_files(self.files, bundle.inputs.files)
-
-    def hides(self, bundle: Bundle, host: Host) -> bool:
-        return self.yank.covers(bundle.target.arch, host.arch) and self.names(bundle)

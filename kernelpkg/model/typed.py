@@ -11,7 +11,7 @@ from kernelpkg.errors import InputError
 Table = dict[str, Any]
 
 
-def parse_toml(data: bytes) -> Table:
+def parse_toml(data: bytes, is_secret: bool = False) -> Table:
     """Floats keep their text, so `version = 1.10` is not version 1.1."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
@@ -25,7 +25,8 @@ def parse_toml(data: bytes) -> Table:
     try:
         return tomllib.loads(text, parse_float=str)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid TOML: {error}", _syntax_hint(text, error)) from None
+        hint = _syntax_hint(text, error, quote=not is_secret)
+        raise InputError(f"not valid TOML: {error}", hint) from None
 
 
 def _without_paste_marks(text: str) -> str:
@@ -35,13 +36,13 @@ def _without_paste_marks(text: str) -> str:
     return re.sub(f"({strings})|{marks}", lambda match: match[1] or " ", text, flags=re.M)
 
 
-def _syntax_hint(text: str, error: Exception) -> str:
+def _syntax_hint(text: str, error: Exception, quote: bool) -> str:
     number = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(number[1]) - 1][:200] if number else ""
-    if re.search("[\u201c\u201d\u2018\u2019]", line):
-        return f"replace the curly quotes with straight ones in: {line}"
     advice = 'put text in quotes, as in version = "1.0.0", and close every quote and bracket'
-    return f"{advice}; the line is: {line}" if line.strip() else advice
+    if re.search("[\u201c\u201d\u2018\u2019]", line):
+        advice = "replace the curly quotes with straight ones"
+    return f"{advice}; the line is: {line}" if quote and line.strip() else advice
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:
@@ -65,7 +66,7 @@ def check_keys(table: Table, valid: Collection[str], where: str = "") -> None:
 def text_of(value: object, key: str) -> str:
     if isinstance(value, str | int) and not isinstance(value, bool) and "\0" not in str(value):
         return str(value).strip()
-    raise InputError(f"{key} must be text, not {value!r:.100}", "put the value in quotes")
+    raise InputError(f"{key} must be text, not a {type(value).__name__}", "put the value in quotes")
 
 
 def texts_of(value: object, key: str) -> tuple[str, ...]:

@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelpkg.cache import notes
+from kernelpkg.cache import seen
 from kernelpkg.cache.entry import Entry, folder_name
 from kernelpkg.cache.install import damage_of, install
+from kernelpkg.cache.labels import Labelled, read_label, write_label
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.cache.locks import exclusive
 from kernelpkg.cache.lookup import object_to, pinned
@@ -19,7 +20,8 @@ from kernelpkg.model.host import Host
 from kernelpkg.model.identity import summarise
 from kernelpkg.model.index import Blob, Index, Listing
 from kernelpkg.model.lockfile import Pin
-from kernelpkg.model.resolve import Candidate, Verdict, YankedSources, resolve
+from kernelpkg.model.resolve import Candidate, Verdict, resolve
+from kernelpkg.model.yank import Yank
 from kernelpkg.registry import blobs, open_registry, trust
 from kernelpkg.registry.reader import Progress, Registry
 from kernelpkg.settings import Settings
@@ -35,7 +37,6 @@ class View:
 
     index: Index
     vouched: bool
-    yanks: list[YankedSources]
 
 
 class Offer(NamedTuple):
@@ -55,13 +56,16 @@ class Answer(NamedTuple):
     offer: Offer | None = None
     trace: tuple[Verdict, ...] = ()
     error: RegistryError | None = None
+    skipped: tuple[str, ...] = ()
 
     @property
     def reason(self) -> str:
         """Why there is no offer."""
         if self.error:
             return self.error.message
-        trace = summarise(list(map(str, self.trace)))
+        trace = summarise(
+            [*map(str, self.trace), *(f"a bundle is skipped: {r}" for r in self.skipped)]
+        )
         return f"registry {self.registry.url}: {trace or 'not published there'}"
 
 
@@ -77,6 +81,7 @@ class Downloader:
         self._remember = remember
         self._views: dict[tuple[str, str], View | None] = {}
         self._guards: dict[tuple[str, str], threading.Lock] = {}
+        self._labelling = threading.Lock()
         self._connections = threading.Semaphore(_CONNECTIONS)
 
     def ask(self, wanted: Wanted, host: Host) -> Iterator[Answer]:
@@ -93,11 +98,11 @@ class Downloader:
                 self._views[key] = self._read_view(registry, name)
         return self._views[key]
 
-    def yanks(self, name: str) -> list[YankedSources]:
+    def yanks(self, name: str) -> list[Yank]:
         """What has just been read, and for other registries, what the cache remembers."""
         fresh = {url: v for (url, n), v in list(self._views.items()) if v and n == name}
-        remembered = notes.yanks(self._cache, name, except_at=fresh)
-        return [*remembered, *(yanked for view in fresh.values() for yanked in view.yanks)]
+        remembered = seen.yanks(self._cache, name, except_at=fresh)
+        return [*(yank for view in fresh.values() for yank in view.index.yanks), *remembered]
 
     def fetch(self, offer: Offer, parts: Parts, progress: Progress) -> tuple[Entry, bool]:
         """The offer as an entry of the cache, and whether this call had to download it."""
@@ -109,26 +114,31 @@ class Downloader:
                     return self._download(offer, parts, progress), True
         return entry, False
 
-    def note_labels(self, offer: Offer) -> None:
-        if offer.view.vouched and self._remember:
+    def note_labels(self, offer: Offer, host: Host) -> None:
+        """This registry now says what its labels mean here. Another may serve other GPUs."""
+        if not (offer.view.vouched and self._remember):
+            return
+        index = offer.view.index
+        with self._labelling:
             for version in offer.listing.versions:
-                keys = {item.digest: item.key for item in offer.view.index.labelled(version)}
-                notes.note_label(self._cache, offer.bundle.name, version, keys)
+                label = {b.digest: Labelled(b.key, b.target.arch) for b in index.labelled(version)}
+                archs = {item.arch for item in label.values()}
+                for digest, item in read_label(self._cache, index.name, version).items():
+                    if item.arch and item.arch not in archs and not item.arch.runs_on(host.arch):
+                        label[digest] = item
+                write_label(self._cache, index.name, version, label)
 
     def _read_view(self, registry: Registry, name: str) -> View | None:
-        newest_seen = notes.newest_serial(
-            self._cache, name, registry.url
-        )  # before, to lose no race
+        before = seen.newest_serial(self._cache, name, registry.url)  # first, to lose no race
         if (envelope := registry.envelope(name)) is None:
             return None
         vouched = registry.is_vouched(envelope, locked=self._pins is not None)
         if vouched and registry.store.remote:
             with registry.in_use():
-                trust.check_fresh(envelope.index, newest_seen)
-        view = View(envelope.index, vouched, registry.yanked_sources(envelope.index))
+                trust.check_fresh(envelope.index, before)
         if vouched and self._remember:
-            notes.note_index(self._cache, registry.url, view.index, view.yanks)
-        return view
+            seen.note_index(self._cache, registry.url, envelope.index, before)
+        return View(envelope.index, vouched)
 
     def _ask(self, registry: Registry, wanted: Wanted, host: Host) -> Answer:
         if (view := self.view(registry, wanted.name)) is None:
@@ -147,7 +157,7 @@ class Downloader:
         )
         chosen, trace = resolve(host, candidates, objection, locked)
         if chosen is None:
-            return Answer(registry, trace=trace)
+            return Answer(registry, trace=trace, skipped=view.index.skipped)
         listing = listings[chosen.digest]
         offer = Offer(registry, view, listing, registry.record(wanted.name, listing))
         return Answer(registry, offer, trace)
@@ -189,7 +199,7 @@ class Downloader:
 
 def _relevant(index: Index, wanted: Wanted, locked: Collection[str] | None) -> list[Listing]:
     """The bundles that could be the one wanted, likeliest first; failing that, near misses."""
-    labelled = index.labelled(wanted.version)
+    labelled = index.labelled(wanted.version)[::-1]
     if wanted.sources is None:
         return labelled if locked is None else [b for b in index.bundles if b.digest in locked]
     keyed = [b for b in (*labelled, *reversed(index.bundles)) if b.key == wanted.sources.key]

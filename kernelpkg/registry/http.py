@@ -47,11 +47,13 @@ class HttpStore:
         try:
             parts = urlsplit(url)
             host = parts.netloc.rpartition("@")[2]
-            if not parts.hostname or parts.port == 0 or "@" in parts.path + parts.fragment:
+            stray = (parts.path or parts.query) + parts.fragment  # the rest of a password, perhaps
+            if not parts.hostname or parts.port == 0 or "@" in stray:
                 raise ValueError
         except ValueError:
             raise InputError(
-                f"{self.url} is not a URL", "check its host, and percent-encode any password"
+                "an HTTP registry's URL is malformed",
+                "check its host, and percent-encode any password",
             ) from None
         self._query = parts.query and f"?{parts.query}"
         token = dict(item.partition("=")[::2] for item in settings.tokens).get(host)

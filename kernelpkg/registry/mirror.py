@@ -3,9 +3,12 @@
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from kernelpkg import log
 from kernelpkg.errors import MissError
 from kernelpkg.model.index import Blob, Index, Listing
+from kernelpkg.model.lockfile import Pin
 from kernelpkg.registry.reader import Progress, Registry
+from kernelpkg.registry.trust import Envelope
 from kernelpkg.registry.writer import Writer
 from kernelpkg.threads import in_parallel
 
@@ -14,43 +17,75 @@ def mirror_module(
     source: Registry,
     writer: Writer,
     name: str,
-    digests: Collection[str] | None,
+    pins: Collection[Pin] | None,
     work: Path,
     track: Callable[[str, int], Progress],
 ) -> list[tuple[Listing, bool]]:
-    """Copy a module's bundles, or just `digests`. Gives each, and whether it had to be copied."""
+    """Copy a module's bundles, or just those pinned. Gives each, and whether it was copied."""
     envelope = source.envelope(name)
-    if envelope:
-        source.is_vouched(envelope, locked=digests is not None)
-    theirs = envelope.index if envelope else Index(name)
-    listings = [b for b in theirs.bundles if digests is None or b.digest in digests]
-    if missing := set(digests or ()) - {listing.digest for listing in listings}:
-        raise MissError(
-            f"{source.url} lacks {len(missing)} of the lock file's bundles of {name}",
-            "mirror from the registry that the lock file was made against",
-        )
+    theirs = _selection(source, name, envelope, pins)
+    current = writer.current(name)
+    before = current.index if current else Index(name)
+    # A copy that bears the source's signatures holds no yank of its own, so an undo may reach it.
+    is_copy = (
+        envelope is not None
+        and current is not None
+        and not writer.signs
+        and bool(envelope.signatures.keys() & current.signatures.keys())
+        and theirs.serial > before.serial
+    )
 
     def merge(index: Index) -> Index:
-        for listing in listings:
+        if is_copy:
+            index = index._replace(
+                yanks=tuple(y for y in index.yanks if y.version not in theirs.versions)
+            )
+        for listing in theirs.bundles:
             for version in listing.versions:
                 writer.check_label(before, version, source.record(name, listing))
             index = index.with_listing(listing)
-        # The source's word on yanks replaces the mirror's, unless the mirror's is the later one.
-        copied = {version for listing in listings for version in listing.versions}
-        if theirs.serial > index.serial:
-            index = index._replace(yanks=tuple(y for y in index.yanks if y.version not in copied))
-        fresh = (y for y in theirs.yanks if y.version in copied and y not in index.yanks)
-        return index._replace(yanks=(*index.yanks, *fresh))
+        for yank in theirs.yanks:
+            index = index if yank in index.yanks else index.with_yank(yank)
+        return index
 
-    current = writer.current(name)
-    before = current.index if current else Index(name)
-    merge(before)  # a refusal comes before any copying
-    present = {listing.digest for listing in before.bundles}
-    for listing in listings:
-        if listing.digest not in present:
+    after = merge(before)  # a refusal comes before any copying
+    for yank in before.yanks:
+        if yank.version in theirs.versions and yank not in theirs.yanks:
+            fate = "kept, until `kernelpkg yank --undo`" if yank in after.yanks else "dropped"
+            log.warn(f"{name}: {yank}; the source has no such yank, and the mirror's is {fate}")
+    copied = []
+    for listing in theirs.bundles:
+        is_there = bool(before.bundles) and writer.registry.holds(listing)
+        if not is_there:
             _copy(source, writer, listing, work, track(f"{name} {listing.target}", listing.size))
+        copied.append((listing, not is_there))
     writer.update(name, merge, envelope)
-    return [(listing, listing.digest not in present) for listing in listings]
+    return copied
+
+
+def _selection(
+    source: Registry, name: str, envelope: Envelope | None, pins: Collection[Pin] | None
+) -> Index:
+    """What to copy. Where only the lock file vouches, the labels are its own, and nothing more."""
+    index = envelope.index if envelope else Index(name)
+    vouched = envelope is not None and source.is_vouched(envelope, locked=pins is not None)
+    for reason in index.skipped:
+        log.warn(f"{name}: a bundle is not copied: {reason}")
+    if pins is None:
+        return index
+    labels: dict[str, tuple[str, ...]] = {}
+    for pin in pins:
+        if pin.name == name:
+            labels[pin.digest] = (*labels.get(pin.digest, ()), pin.version)
+    listings = [listing for listing in index.bundles if listing.digest in labels]
+    if len(listings) < len(labels):
+        raise MissError(
+            f"{source.url} lacks {len(labels) - len(listings)} of the lock file's bundles of {name}",
+            "mirror from the registry that the lock file was made against",
+        )
+    if not vouched:
+        return Index(name, 0, tuple(b._replace(versions=labels[b.digest]) for b in listings))
+    return index._replace(bundles=tuple(listings), yanks=tuple(index.yanks_of(listings)))
 
 
 def _copy(

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from kernelpkg.model.host import Target
-from kernelpkg.model.index import Index, Listing, Yank
+from kernelpkg.model.index import Index, Listing
 from kernelpkg.model.sizes import format_size
+from kernelpkg.model.yank import Yank
 
 _TEMPLATE = """<!doctype html>
 <html lang="en">

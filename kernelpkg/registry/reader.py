@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import operator
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -14,7 +15,6 @@ from kernelpkg.model import codec, limits, names
 from kernelpkg.model.bundle import Bundle, parse_bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.index import Blob, Index, Listing
-from kernelpkg.model.resolve import YankedSources
 from kernelpkg.registry import blobs, retry, store, trust
 from kernelpkg.registry.store import NotFoundError, Store, TransientError
 from kernelpkg.registry.trust import Envelope
@@ -75,18 +75,31 @@ class Registry:
                 record = blobs.unpack_record(archive, listing.record)
                 self._records[listing.digest] = parse_bundle(record, listing.digest)
         bundle = self._records[listing.digest]
-        claimed = name, listing.key, listing.kind, listing.target, listing.requires
-        if claimed != (bundle.name, bundle.key, bundle.kind, bundle.target, bundle.requires):
+        fields = operator.attrgetter("key", "sources_id", "kind", "target", "requires")
+        if (name, fields(listing)) != (bundle.name, fields(bundle)):
             with self.in_use():
                 raise FormatError(f"the index of {name} misdescribes {listing.digest[:12]}")
         return bundle
 
-    def yanked_sources(self, index: Index) -> list[YankedSources]:
-        return [
-            YankedSources(yank, listing.key, self.record(index.name, listing).inputs.files)
-            for yank in index.yanks
-            for listing in {item.sources_id: item for item in index.labelled(yank.version)}.values()
-        ]
+    def holds(self, listing: Listing) -> bool:
+        """Whether a bundle's blobs are whole. Of a remote one, only the length is checked."""
+
+        def is_whole(blob: Blob) -> bool:
+            path, patience = store.blob_path(blob), self.settings.timeout
+            start = blob.size - 1 if self.store.remote else 0
+            digest, size = hashlib.sha256(), start
+            for chunk in retry.resuming(self.store, path, start, patience):
+                digest.update(chunk)
+                size += len(chunk)
+            return size == blob.size and (self.store.remote or digest.hexdigest() == blob.sha256)
+
+        try:
+            with self.in_use():
+                return all(map(is_whole, (listing.record, *listing.blobs)))
+        except TransientError:
+            raise
+        except RegistryError:
+            return False
 
     @contextmanager
     def download(self, blob: Blob, path: Path, progress: Progress) -> Iterator[BinaryIO]:

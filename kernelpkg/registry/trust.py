@@ -38,6 +38,11 @@ class Envelope:
     message: bytes
     signatures: Mapping[str, str]
 
+    @property
+    def is_understood(self) -> bool:
+        """Whether writing `index` back would keep all that a later release put there."""
+        return self.message == _CONTEXT + codec.canonical(self.index.to_json())
+
 
 def sign(index: Index, keys: Iterable[Ed25519PrivateKey]) -> bytes:
     document = index.to_json()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from kernelpkg import log
 from kernelpkg.errors import RegistryError
 from kernelpkg.model import codec, limits
 from kernelpkg.model.bundle import Bundle
@@ -54,12 +55,9 @@ class Writer:
             trust.is_vouched(envelope, trusted, unsigned_is_fine=lenient)
         return envelope
 
-    def check_can_sign(self, envelope: Envelope | None) -> None:
-        if envelope and envelope.signatures and not self._keys:
-            raise RegistryError(
-                f"the index of {envelope.index.name} at {self.registry.url} is signed",
-                "pass --key, or its clients would refuse it",
-            )
+    @property
+    def signs(self) -> bool:
+        return bool(self._keys)
 
     def check_label(self, index: Index, version: str, bundle: Bundle) -> None:
         """A label is never rebound to other sources."""
@@ -82,26 +80,25 @@ class Writer:
         If the result is the index that `offer` holds, it is copied with its signatures.
         """
 
+        own = set(map(trust.public_key, self._keys))
+
         def compose() -> bytes | None:
             envelope = self.current(name)
             old = envelope.index if envelope else Index(name)
             new = change(old)
             signers = set(envelope.signatures if envelope else ())
-            signed = not self._keys or signers == set(map(trust.public_key, self._keys))
-            if new == old and (signed or envelope is None):
+            if new == old and (envelope is None or own in (set(), signers)):
                 return None
+            is_copy = offer and not own and offer.index.serial > old.serial and _alike(offer, new)
+            data = (
+                offer.data
+                if offer and is_copy
+                else trust.sign(new._replace(serial=old.serial + 1), self._keys)
+            )
+            if envelope:
+                self._check_replacing(envelope, set(offer.signatures) if offer and is_copy else own)
             self._catalogue(name)
-            if (
-                offer
-                and not self._keys
-                and offer.index.serial > old.serial
-                and _alike(offer.index, new)
-            ):
-                if not offer.signatures:
-                    self.check_can_sign(envelope)
-                return offer.data
-            self.check_can_sign(envelope)
-            return trust.sign(new._replace(serial=old.serial + 1), self._keys)
+            return data
 
         self.changed |= self._swap(store.index_path(name), compose)
 
@@ -114,6 +111,18 @@ class Writer:
 
         if self.changed:
             self._swap(store.PAGE, compose)
+
+    def _check_replacing(self, old: Envelope, signers: set[str]) -> None:
+        what = f"the index of {old.index.name} at {self.registry.url}"
+        if not old.is_understood:
+            raise RegistryError(f"{what} holds what this release would lose", "upgrade kernelpkg")
+        if old.signatures and not signers:
+            raise RegistryError(f"{what} is signed", "pass --key, or its clients would refuse it")
+        for key in old.signatures.keys() - signers:
+            log.warn_once(
+                f"{what} is no longer signed by {key}, so a client that trusts only that key "
+                "will refuse it; if that is a mistake, run this again with its --key"
+            )
 
     def _catalogue(self, name: str) -> None:
         def compose() -> bytes | None:
@@ -151,8 +160,9 @@ def used_label(name: str, version: str, differences: list[str]) -> RegistryError
     )
 
 
-def _alike(one: Index, other: Index) -> bool:
+def _alike(envelope: Envelope, index: Index) -> bool:
     def content(index: Index) -> object:
-        return {listing.digest: listing for listing in index.bundles}, set(index.yanks)
+        yanks = {codec.canonical(yank.to_json()) for yank in index.yanks}
+        return {listing.digest: listing for listing in index.bundles}, yanks
 
-    return content(one) == content(other)
+    return envelope.is_understood and content(envelope.index) == content(index)

@@ -1,13 +1,15 @@
 """Getting one module for one GPU: from the cache at once, or else through a background job."""
 
 import time
+from contextlib import suppress
 from typing import Literal
 
 from kernelpkg import log
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
-from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError
+from kernelpkg.errors import FormatError, HostError, InputError, KernelpkgError, MissError
+from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Host
 from kernelpkg.probe import find_host
 from kernelpkg.runtime.job import Job, start_or_join
@@ -40,8 +42,8 @@ class Acquisition:
         self._cache = Cache(settings)
         self._pins = read_pins(settings.lock)
         self._miss = ""
-        self._jobs = 0
-        self._on_device = {device: self}
+        self._jobs: set[Job] = set()
+        self._for_other_gpus: dict[Arch, Acquisition] = {}
         try:
             self.host = find_host(settings, device)
             self._wanted = spec.on(self.host)
@@ -95,34 +97,36 @@ class Acquisition:
 
     def on_device(self, device: int) -> "Acquisition":
         """The same module for another GPU: this very one, unless the GPUs differ."""
-        if device not in self._on_device:
-            alike = self.host is None or find_host(self.settings, device).arch == self.host.arch
-            self._on_device[device] = (
-                self if alike else Acquisition(self.spec, self.settings, device)
-            )
-        return self._on_device[device]
+        if self.host is None or (arch := find_host(self.settings, device).arch) == self.host.arch:
+            return self
+        if arch not in self._for_other_gpus:
+            self._for_other_gpus[arch] = Acquisition(self.spec, self.settings, device)
+        return self._for_other_gpus[arch]
 
     def _advance(self) -> None:
         """Look in the cache; on a miss, start a job unless the last one has said why it failed."""
         assert self.host is not None
         found = look_up(self._cache, self._wanted, self.host, self._pins)
-        if found.entry:
-            files = {kernel.file for kernel in found.entry.bundle.kernels.values()}
-            self.images = {file: found.entry.read(file) for file in files}
-            self.entry = found.entry
-            return
+        if entry := found.entry:
+            with suppress(FormatError):  # gc has just taken it, which makes this a miss
+                files = {kernel.file for kernel in entry.bundle.kernels.values()}
+                self.images = {file: entry.read(file) for file in files}
+                self.entry = entry
+                return
         self._miss = f"no bundle for {self.host}: {found.reason}"
         if self.settings.on_miss == "error":
             raise MissError(self._miss, "run `kernelpkg prewarm` first, or unset KERNELPKG_ON_MISS")
         if self._jobs and (failure := self._job.failure()):
             raise failure
-        if self._jobs >= _JOBS:
+        if self._jobs and self._job.is_running(self._cache.patience):
+            return  # another thread has just started one
+        if len(self._jobs) >= _JOBS:
             raise MissError(
                 f"{self._miss}; {_JOBS} background jobs ended without it (log: {self._job.log})",
                 "run `kernelpkg prewarm` to see why",
             )
         self._job = start_or_join(self._cache, self.settings, self._wanted, self.host)
-        self._jobs += 1
+        self._jobs.add(self._job)
 
 
 def acquire(module: str, device: int = 0) -> Acquisition:

@@ -104,14 +104,13 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
         for _ in range(_ATTEMPTS):
             folder = cache.folder("jobs") / identity[:32]
             try:
-                if not (folder / "request.json").exists():
-                    write_atomically(folder / "request.json", request)
                 latest = max(
                     (int(c[:-6]) for c in list_folder(folder) if c.endswith(".claim")), default=0
                 )
                 if (job := Job(folder / f"{latest}.claim")).is_running(cache.patience):
                     return job
                 job = Job(folder / f"{latest + 1}.claim")
+                write_atomically(folder / "request.json", request)
                 job.claim.touch(exist_ok=False)
                 _copy_generated(job, wanted.sources)
                 _spawn(job, variables)

@@ -101,12 +101,13 @@ def find(text: str, pins: Collection[Pin] | None = None) -> list[Spec]:
     namespace, slash, _ = text.partition("/")
     if slash and namespace in _providers and not _is_manifest(path):
         return [Spec(text, provider=_providers[namespace])]
+    versions = sorted({pin.version for pin in pins or () if pin.name == text})
+    if versions and not _is_manifest(path):
+        return [Spec(text, version) for version in versions]
     if os.path.isdir(path):
         return [_from_file(file) for file in _manifests_in(path)]
     if os.path.exists(path):
         return [_from_file(Path(path))]
-    if versions := {pin.version for pin in pins or () if pin.name == text}:
-        return [Spec(text, version) for version in sorted(versions)]
     raise InputError(
         f"unknown module {text!r}",
         "name a manifest, a folder or NAME==VERSION; for a built-in module, "

@@ -90,7 +90,7 @@ def test_an_unreachable_registry_is_one_clear_message(tmp_path):
             closed: "Connection refused",
             tmp_path / "typo": "no such folder",
             "ftp://127.0.0.1/x": "unknown kind of registry",
-            "http://[::1": "is not a URL",
+            "http://[::1": "URL is malformed",
         }.items():
             stderr = download("--registry", url, code=1).stderr
             assert said in stderr

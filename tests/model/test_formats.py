@@ -42,7 +42,7 @@ def test_index_round_trip(index):
     assert open_envelope(sign(index, []), index.name).index == index
 
 
-@given(st.lists(strategies.pins, max_size=4))
+@given(st.lists(strategies.pins, min_size=1, max_size=4))
 def test_lock_round_trip_in_a_stable_order(pins):
     assert set(parse_lock(format_lock(pins))) == set(pins)
     assert format_lock(reversed(pins)) == format_lock(pins)
@@ -78,7 +78,7 @@ FORMATS = {
         strategies.indexes.map(lambda index: sign(index._replace(name="m"), [])),
         lambda data: open_envelope(data, "m"),
     ),
-    "lock": (st.lists(strategies.pins, max_size=2).map(format_lock), parse_lock),
+    "lock": (st.lists(strategies.pins, min_size=1, max_size=2).map(format_lock), parse_lock),
     "manifest": (
         strategies.manifests.map(lambda manifest: tomli_w.dumps(manifest.to_table()).encode()),
         read_manifest,

@@ -85,3 +85,20 @@ def test_offline_opens_no_socket_and_still_reads_folders(server, registry):
     assert "KERNELPKG_OFFLINE" in kernelpkg("download-kernels", "data==1.0", env=env, code=1).stderr
     kernelpkg("download-kernels", "data==1.0", "--registry", f"{server.url},{registry}", env=env)
     assert not server.requests
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f'tokens = {{ host = "{SECRET}" }}',
+        f"tokens = host={SECRET}",
+        f'registry = "http://me:{SECRET}?x@HOST/r"',
+        f'registry = "http://me:{SECRET}/x@HOST/r"',
+        f'registry = "http://me:{SECRET},{SECRET}@HOST/r"',
+        f'registry = "http://HOST/r?scope=a,b&sig={SECRET}"',
+    ],
+)
+def test_a_mistyped_credential_is_not_echoed(server, tmp_path, line):
+    (tmp_path / "settings").write_text(line.replace("HOST", server.host))
+    env = {"KERNELPKG_CONFIG": tmp_path / "settings", "KERNELPKG_REGISTRY": None}
+    assert SECRET not in kernelpkg("download-kernels", "data==1.0", env=env, code=1).stderr

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 import kernelpkg
-from tests.support.bundles import entries, noise, publish, snapshot, write_module
+from kernelpkg.registry.store import blob_path
+from tests.support.bundles import entries, flip_bit, noise, publish, snapshot, write_module
 from tests.support.program import edit, report
 from tests.support.program import kernelpkg as run
 
@@ -195,3 +196,60 @@ def test_resolving_takes_the_same_requests_in_any_registry(releases, server):
         "blobs",
         "blobs",
     ]
+
+
+def test_gc_takes_only_its_own_from_a_folder_with_other_uses(cache):
+    ours = cache / "downloads" / f"{'0' * 16}-{'0' * 64}"
+    theirs = [
+        cache / top / "thesis.txt" for top in ("tmp", "logs", "downloads", "units", "bundles/a/b")
+    ]
+    for path in (ours, *theirs):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("years of work")
+        os.utime(path, (1, 1))
+    run("gc", "--max-size", "0")
+    assert not ours.exists()
+    assert all(path.exists() for path in theirs)
+
+
+def test_two_registries_may_share_a_label_between_archs(tmp_path):
+    for arch in ("8.0", "9.0"):
+        publish(write_module(tmp_path / "data"), tmp_path / arch, arch)
+    hosts = ("data==1.0", "--arch", "8.0,9.0")
+    run("download-kernels", *hosts, "--registry", f"{tmp_path}/8.0,{tmp_path}/9.0")
+    run("status", *hosts)
+
+
+def test_publishing_or_mirroring_again_mends_a_damaged_blob(registry, tmp_path):
+    module = write_module(tmp_path / "data")
+    blob = blob_path(publish(module, registry).blobs[0])
+    mirror = ("mirror", "--registry", registry, "--to", tmp_path / "copy")
+    run(*mirror)
+    whole = (registry / blob).read_bytes()
+    for site, command in (
+        (registry, ("build", module, "--publish", registry)),
+        (tmp_path / "copy", mirror),
+    ):
+        flip_bit(site / blob)
+        run(*command)
+        assert (site / blob).read_bytes() == whole
+
+
+def test_a_later_releases_listing_is_skipped_and_never_destroyed(registry, tmp_path):
+    publish(write_module(tmp_path / "1", version="1"), registry)
+    publish(write_module(tmp_path / "2", version="2", files={"f": b""}), registry)
+    index = registry / "index" / "data.json"
+    index.write_text('"kind":"ptx"'.join(index.read_text().rsplit('"kind":"files"', 1)))
+    run("download-kernels", "data==1", "--registry", registry)
+    assert (
+        "unknown kind 'ptx'"
+        in run("download-kernels", "data==2", "--registry", registry, code=1).stderr
+    )
+    refused = run("yank", "data==1", "--registry", registry, "--reason", "x", code=1)
+    assert "upgrade kernelpkg" in refused.stderr
+
+
+def test_an_empty_lock_never_passes_for_none(tmp_path):
+    (tmp_path / "lock").write_text("format = 1\n")
+    assert "has no 'bundle'" in run("status", "--lock", tmp_path / "lock", code=1).stderr
+    assert "--lock is empty" in run("prewarm", "--lock", "", code=1).stderr

@@ -105,3 +105,22 @@ def test_a_private_key_given_as_trusted_is_not_echoed(registry, key):
     stderr = kernelpkg("list", "--registry", registry, env=env, code=1).stderr
     assert "is not a public key" in stderr
     assert secret not in stderr
+
+
+def test_dropping_a_signer_is_never_silent(module, registry, key, tmp_path):
+    publish(module, registry, keys=[key])
+    kernelpkg("keygen", tmp_path / "other.key")
+    env = {"KERNELPKG_TRUSTED_KEYS": None}
+    result = kernelpkg(
+        "build", module, "--publish", registry, "--key", tmp_path / "other.key", env=env
+    )
+    assert "is no longer signed by ed25519:" in result.stderr
+
+
+def test_a_mirror_signs_only_the_labels_that_the_lock_has(module, registry, server, key, tmp_path):
+    publish(module, registry)
+    kernelpkg("lock", module, "--registry", registry, "-o", tmp_path / "lock")
+    edit(registry / "index" / "data.json", '["1.0"]', '["1.0","2.0"]')
+    copy = ("--to", tmp_path / "copy", "--lock", tmp_path / "lock", "--key", key)
+    kernelpkg("mirror", "--registry", server.url, *copy)
+    assert report("list", "--registry", tmp_path / "copy")["bundles"][0]["versions"] == ["1.0"]

@@ -8,10 +8,11 @@ from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.bundle import File, Kernel, seal
 from kernelpkg.model.host import Target
 from kernelpkg.model.identity import Absent, Inputs
-from kernelpkg.model.index import Blob, Index, Listing, Yank
+from kernelpkg.model.index import Blob, Index, Listing
 from kernelpkg.model.lockfile import Pin
 from kernelpkg.model.manifest import KINDS, Manifest
 from kernelpkg.model.signature import TYPE_CODES, Param
+from kernelpkg.model.yank import Withdrawn, Yank
 
 
 def tuples(elements, most=3, least=0):
@@ -80,6 +81,9 @@ listings = st.builds(
     record=blobs,
     blobs=tuples(blobs),
 )
-yanks = st.builds(Yank, versions, tuples(archs), st.text(max_size=20))
-indexes = st.builds(Index, names, sizes, tuples(listings, 2), tuples(yanks, 2))
+withdrawn = st.builds(Withdrawn, digests, tables(names, digests))
+yanks = st.builds(
+    Yank, versions, tuples(archs), st.text(max_size=20), tuples(withdrawn, 1), st.just("")
+)
+indexes = st.builds(Index, names, sizes, tuples(listings, 2), tuples(yanks, 2), st.just(()))
 pins = st.builds(Pin, names, versions, targets, digests, digests)

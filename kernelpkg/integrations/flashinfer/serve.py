@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from kernelpkg import probe
-from kernelpkg.cache import notes
 from kernelpkg.cache.entry import Entry
+from kernelpkg.cache.labels import versions_by_digest
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
 from kernelpkg.errors import KernelpkgError, MissError
@@ -97,7 +97,7 @@ class Request:
 
     def _is_local(self, entry: Entry) -> bool:
         """Only a download leaves a label, and a lock file allows nothing else."""
-        labels = notes.versions_by_digest(Cache(self._settings), entry.bundle.name)
+        labels = versions_by_digest(Cache(self._settings), entry.bundle.name)
         return not self._settings.lock and entry.bundle.digest not in labels
 
 
