@@ -20,7 +20,7 @@ class Entry(NamedTuple):
     parts: Parts
 
     def damage(self) -> str | None:
-        """Hash every file that this process has not, and say what is wrong with the first bad one."""
+        """What is wrong with the first bad file. An unchanged file is hashed once per process."""
         for name, file in self.bundle.files_in(self.parts).items():
             try:
                 path = f"{self.path}/{name}"

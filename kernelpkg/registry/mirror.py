@@ -80,7 +80,7 @@ def _selection(
     listings = [listing for listing in index.bundles if listing.digest in labels]
     if len(listings) < len(labels):
         raise MissError(
-            f"{source.url} lacks {len(labels) - len(listings)} of the lock file's bundles of {name}",
+            f"{source.url} lacks some of the lock file's bundles of {name}",
             "mirror from the registry that the lock file was made against",
         )
     if not vouched:
