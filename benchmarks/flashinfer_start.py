@@ -132,6 +132,7 @@ def measure(scratch: Path, step: str, **variables: object) -> Figures:
 
 def compare(scratch: Path, registry: Path | None, peer: float | None, runs: int) -> None:
     from kernelpkg import probe
+    from kernelpkg.integrations.flashinfer.journal import hook_environment
 
     gpus = probe.visible_gpus()
     arch = gpus[0].arch if gpus else "9.0"
@@ -148,7 +149,7 @@ def compare(scratch: Path, registry: Path | None, peer: float | None, runs: int)
     peer = peer or measure(scratch, "first_result")["seconds"]
 
     with on_loopback(registry) as url:
-        hook = {"KERNELPKG_FLASHINFER": 1, "KERNELPKG_REGISTRY": url}
+        hook = hook_environment() | {"KERNELPKG_REGISTRY": url}
         cold = [
             measure(scratch, "first_result", KERNELPKG_CACHE=scratch / f"cache{run}", **hook)
             for run in range(runs)
