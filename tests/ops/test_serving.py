@@ -127,7 +127,8 @@ def test_memory_does_not_grow_with_the_shapes_seen(built):
         before, after = held_after(range(1, 2000)), held_after(range(2000, 6000))
     finally:
         tracemalloc.stop()
-    assert after[0] - before[0] < 4000 * 24  # less than one small object for each shape
+    # The bounded caches fill and empty within this. One that kept every shape would take 2 MB.
+    assert after[0] - before[0] < 1_000_000
     assert after[1] == before[1]
 
 
