@@ -9,7 +9,6 @@ Each builds in a new cache, with the real command.
 """
 
 import argparse
-import glob
 import heapq
 import itertools
 import json
@@ -27,6 +26,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from build_farm.schedule.resources import available
+from build_farm.toolchains.find import find_toolchains
+from build_farm.toolchains.toolchain import Need, choose
+from kernelpkg.cache.layers import Cache
+from kernelpkg.settings import Settings
 
 SCALE = Path(__file__).parents[1] / "examples" / "scale"
 PEER_MODULES = ("flashinfer/sparse_metadata", "flashinfer/moe_routing")
@@ -55,7 +58,7 @@ def run(*arguments: object, env: Mapping[str, object]) -> Cost:
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if done.returncode:
-        sys.exit(done.stderr)
+        sys.exit(done.stderr[-2000:])
     return Cost(time.perf_counter() - start, cpu() - used)
 
 
@@ -92,9 +95,12 @@ def peer(top: Path) -> None:
     (top / "empty.c").touch()
     subprocess.run(["gcc", "-shared", "empty.c", "-o", "libcuda.so"], cwd=top, check=True)
     (top / "include").mkdir()
-    for header in glob.glob(f"{sysconfig.get_path('purelib')}/nvidia/*/include/cu[br][la][an]*"):
-        shutil.copy(header, top / "include")
+    for header in Path(sysconfig.get_path("purelib")).glob("nvidia/*/include/*"):
+        if header.name.startswith(("cublas", "curand")):
+            shutil.copy(header, top / "include")
     env = {"LIBRARY_PATH": top, "CPATH": top / "include", **flashinfer_variables(top / "theirs")}
+    nvcc = choose(find_toolchains(Cache(Settings(cache=top / "other"))), Need("library"))
+    env["CUDA_HOME"] = Path(nvcc.environment["CICC_PATH"]).resolve().parents[1]
     theirs = run("-c", PEER, env=env)
     print(f"FlashInfer: {theirs}")
     ours = cold(top, list(PEER_MODULES), "9.0a")

@@ -82,10 +82,14 @@ class CellBuild:
         self.compiled = 0
         self._cell, self._shop, self._folder = cell, shop, folder
         self._toolchain = cell.toolchain
-        self._key = failure_key(cell)
+        identity = cell.toolchain.identity
+        self._key = codec.digest_of([kernelpkg.__version__, str(cell), cell.sources.key, identity])
         self._seen: list[Inputs] = []
         self._failure: Failure | None = None
         self._log: list[str] = []
+
+    def earlier_failure(self) -> BuildError | None:
+        return self._shop.store.failure(self._key, self._cell.sources, self._toolchain)
 
     async def prepare(self) -> None:
         sources, cache = self._cell.sources, self._shop.cache.writable
@@ -235,8 +239,3 @@ class CellBuild:
                 missing = "" if self._toolchain.has_header(failure.missing) else failure.missing
                 self._shop.store.keep_failure(self._key, error, inputs, missing)
             raise
-
-
-def failure_key(cell: Cell) -> str:
-    identity = cell.toolchain and cell.toolchain.identity
-    return codec.digest_of([kernelpkg.__version__, str(cell), cell.sources.key, identity])

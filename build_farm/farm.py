@@ -2,13 +2,13 @@
 
 import asyncio
 import resource
-import tempfile
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from build_farm.builder import CellBuild, Workshop, failure_key
+from build_farm.builder import CellBuild, Workshop
 from build_farm.cell import Cell, Result
 from build_farm.destinations import Destination
 from build_farm.files import stage_files
@@ -51,11 +51,8 @@ class Farm:
 
             async def build_one(cell: Cell) -> Result:
                 try:
-                    with (
-                        writing_to(self._cache.writable),
-                        tempfile.TemporaryDirectory(dir=top) as at,
-                    ):
-                        result = await self._build(cell, Path(at))
+                    with writing_to(self._cache.writable), TemporaryDirectory(dir=top) as folder:
+                        result = await self._build(cell, Path(folder))
                 except KernelpkgError as error:
                     result = cell.failed(error)
                 locks[_resource(cell)].close()
@@ -80,11 +77,9 @@ class Farm:
             if found := await asyncio.to_thread(self._destination.find, cell):
                 return found
             if cell.toolchain:
-                if not self._retry_failed:
-                    store = self._shop.store
-                    if error := store.failure(failure_key(cell), cell.sources, cell.toolchain):
-                        raise error
                 build = CellBuild(cell, self._shop, folder)
+                if not self._retry_failed and (error := build.earlier_failure()):
+                    raise error
                 await build.prepare()
         if cell.toolchain is None:
             bundle = await asyncio.to_thread(stage_files, cell.sources, cell.target, staged)

@@ -1,6 +1,5 @@
 """Building on this machine, for its own hosts: what `prewarm` and the background job do."""
 
-import functools
 from collections.abc import Sequence
 
 from build_farm.cell import Cell, Result
@@ -25,7 +24,8 @@ def build_for_hosts(
 
     Without `retry_failed`, a compile error is reported from memory until its inputs change.
     """
-    toolchains = functools.cache(lambda: find_toolchains(cache))
+    compiles = any(sources.manifest.kind != "files" for sources, _ in wants)
+    toolchains = find_toolchains(cache) if compiles else []
     planned: list[Cell | KernelpkgError] = []
     for sources, host in wants:
         try:
@@ -35,8 +35,7 @@ def build_for_hosts(
     cells = [cell for cell in planned if isinstance(cell, Cell)]
     results: list[Result] = []
     if cells:
-        chosen = [cell.toolchain for cell in cells if cell.toolchain]
-        with LocalNode(cache, chosen, is_background=True) as node:
+        with LocalNode(cache, toolchains, is_background=True) as node:
             farm = Farm(cache, [node], ToCache(cache), retry_failed)
             with showing_progress(farm.scheduler, len(cells)) as report:
                 results = farm.build(cells, report)

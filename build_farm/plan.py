@@ -52,7 +52,7 @@ class _Slot(NamedTuple):
 
 
 def make_plan(
-    matrix: Matrix, toolchains: Callable[[], Sequence[Toolchain]], destination: Destination
+    matrix: Matrix, toolchains: Sequence[Toolchain], destination: Destination
 ) -> list[Cell | Result]:
     """A Cell for each that must be built, and a Result for each other one of this shard."""
     slots = [slot for spec in matrix.specs for slot in _slots(spec, matrix)]
@@ -76,9 +76,8 @@ def make_plan(
         if isinstance(filled := fill(number), KernelpkgError):
             is_skipped = isinstance(filled, UnsupportedArchError) and has_any_target(spec.name)
             state: State = "skipped" if is_skipped else "failed"
-            planned[number] = Result(spec.name, spec.version, Target(arch, cuda), state).because(
-                filled
-            )
+            result = Result(spec.name, spec.version, Target(arch, cuda), state)
+            planned[number] = result.because(filled)
             continue
         cell, lack = filled
         identity = str(cell), spec.version, cell.sources.key, str(cell.sources.roots)
@@ -87,17 +86,14 @@ def make_plan(
     return list(planned.values())
 
 
-def cell_for_host(
-    sources: Sources, host: Host, toolchains: Callable[[], Sequence[Toolchain]]
-) -> Cell:
+def cell_for_host(sources: Sources, host: Host, toolchains: Sequence[Toolchain]) -> Cell:
     manifest = sources.manifest
     if manifest.kind == "files":
-        bound = (
-            targets.bound_arch(manifest, host.arch._replace(suffix="")) if manifest.archs else None
-        )
+        gpu = host.arch._replace(suffix="")
+        bound = targets.bound_arch(manifest, gpu) if manifest.archs else None
         return Cell(sources, Target(bound), host=host)
     arch = targets.settle(manifest, targets.arch_for(manifest, host.arch))
-    toolchain = choose(toolchains(), Need(manifest.kind, arch, host=host))
+    toolchain = choose(toolchains, Need(manifest.kind, arch, host=host))
     return Cell(sources, Target(arch, toolchain.cuda), toolchain, host)
 
 
@@ -119,7 +115,7 @@ def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
 
 
 def _cell(
-    slot: _Slot, toolchains: Callable[[], Sequence[Toolchain]], matrix: Matrix
+    slot: _Slot, toolchains: Sequence[Toolchain], matrix: Matrix
 ) -> tuple[Cell, BuildError | None]:
     """A cell that lacks its toolchain comes with that error, since it may be published already."""
     sources = slot.spec.sources
@@ -134,9 +130,9 @@ def _cell(
     need = Need(sources.manifest.kind if sources else "library", arch, slot.cuda, host)
     toolchain = lack = None
     try:
-        toolchain = choose(toolchains(), need)
+        toolchain = choose(toolchains, need)
     except BuildError as error:
-        if reason := _left_to_others(slot, need, toolchains()):
+        if reason := _left_to_others(slot, need, toolchains):
             raise UnsupportedArchError(reason) from None
         if slot.cuda is None:
             raise
@@ -146,7 +142,7 @@ def _cell(
         sources = _generate(slot.spec, arch, cuda)
         arch = targets.settle(sources.manifest, _asked(sources, slot))
         if toolchain:
-            toolchain = choose(toolchains(), need._replace(arch=arch, cuda=cuda))
+            toolchain = choose(toolchains, need._replace(arch=arch, cuda=cuda))
     return Cell(_labelled(sources, matrix.label), Target(arch, cuda), toolchain), lack
 
 
@@ -172,9 +168,8 @@ def _left_to_others(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) ->
     is_too_old = first is not None and slot.cuda < first
     is_here = any(why_not(t, need._replace(arch=None)) is None for t in toolchains)
     others = [need._replace(cuda=cuda) for cuda in slot.other_cudas]
-    if (is_too_old or is_here) and any(
-        not why_not(t, other) for t in toolchains for other in others
-    ):
+    is_covered = any(why_not(t, other) is None for t in toolchains for other in others)
+    if is_covered and (is_too_old or is_here):
         because = f", which needs CUDA {first} or newer" if is_too_old else ""
         return f"CUDA {slot.cuda} cannot build for {need.arch}{because}"
     return None

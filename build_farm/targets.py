@@ -8,7 +8,7 @@ from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.manifest import Manifest
 
 _ARCH_FLAG = re.compile(
-    r"(-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code|--gpu-name)(?:=(.*))?"
+    r"(-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code)(?:=(.*))?"
 )
 _TO_GXX = re.compile(r"-Xcompiler|-Xpreprocessor|--compiler-options|-Wp")
 _TO_OTHERS = re.compile(r"-X\w+|--\w+-options|-[DU]")
@@ -116,12 +116,18 @@ def _arch_options(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
     for flag in words:
         if match := _ARCH_FLAG.fullmatch(flag):
             yield match[1], match[2] or next(words, "")
+        elif _TO_OTHERS.fullmatch(flag):
+            next(words, None)
 
 
 def named_archs(flags: Sequence[str]) -> list[Arch]:
     """The archs that flags ask for: of machine code where there is any, and else of PTX."""
     found: list[Arch] = []
-    for name, value in _arch_options(flags):
+    options = list(_arch_options(flags))
+    virtual = [value for name, value in options if "arch" in name]
+    if virtual and any(name in ("-code", "--gpu-code") for name, _ in options):
+        options = [(n, f"{virtual[-1]},{v}") for n, v in options if "arch" not in n]  # one -gencode
+    for name, value in options:
         code = re.findall(r"(?:sm|lto)_(\w+)", value) or re.findall(r"compute_(\w+)", value)[-1:]
         if not code:
             raise InputError(

@@ -1,6 +1,5 @@
 """`kernelpkg build`"""
 
-import functools
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,7 +16,6 @@ from build_farm.progress import showing_progress
 from build_farm.schedule.node import LocalNode, Node
 from build_farm.schedule.trace import trace_of
 from build_farm.toolchains.find import find_toolchains
-from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, plain, print_table
@@ -26,7 +24,7 @@ from kernelpkg.files import writing_to
 from kernelpkg.model.arch import parse_archs, parse_cudas
 from kernelpkg.model.names import check_version
 from kernelpkg.probe import find_hosts
-from kernelpkg.settings import load_settings
+from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import find_all
 
 
@@ -108,38 +106,34 @@ def command(
     with ExitStack() as stack:
         destination: Destination = ToCache(cache)
         if publish:
-            from build_farm.publish import Publisher
+            from build_farm.publish import Publisher  # brings the registries' clients
 
             publisher = Publisher(publish, settings, keys, dry_run)
             if not dry_run:
                 stack.callback(publisher.finish)
             destination = ToRegistry(publisher, dry_run)
 
-        @functools.cache
-        def nodes() -> Sequence[Node]:
-            if ray is None:
-                return [stack.enter_context(LocalNode(cache, find_toolchains(cache), jobs))]
-            from build_farm.schedule.cluster import joining
-
-            return stack.enter_context(joining(ray, jobs, settings))
-
-        def toolchains() -> list[Toolchain]:
-            return [toolchain for node in nodes() for toolchain in node.toolchains]
-
+        nodes = _nodes(stack, ray, jobs, cache, settings)
+        toolchains = [toolchain for node in nodes for toolchain in node.toolchains]
         plan = make_plan(matrix, toolchains, destination)
         cells = [item for item in plan if isinstance(item, Cell)]
-        if dry_run:
-            outcomes = iter([_foresee(cell) for cell in cells])
-        else:
-            compiling = any(cell.toolchain for cell in cells)
-            outcomes = iter(
-                _build(Farm(cache, nodes() if compiling else [], destination), cells, trace)
-            )
+        farm = Farm(cache, nodes, destination)
+        outcomes = map(_foresee, cells) if dry_run else iter(_build(farm, cells, trace))
         results = [next(outcomes) if isinstance(item, Cell) else item for item in plan]
     if not as_json:
         _print(results)
     errors = [result.error for result in results if result.error]
     finish({"cells": [result.to_json() for result in results]}, as_json, errors)
+
+
+def _nodes(
+    stack: ExitStack, ray: str | None, jobs: int | None, cache: Cache, settings: Settings
+) -> Sequence[Node]:
+    if ray is None:
+        return [stack.enter_context(LocalNode(cache, find_toolchains(cache), jobs))]
+    from build_farm.schedule.cluster import joining  # brings Ray
+
+    return stack.enter_context(joining(ray, jobs, settings))
 
 
 def _build(farm: Farm, cells: Sequence[Cell], trace: Path | None) -> list[Result]:

@@ -69,7 +69,7 @@ def command(
     )
     sources = bind(manifest, {refs.OWN: str(home)})
     host = Host(manifest.archs[0]) if manifest.archs else _this_host(settings)
-    kernels = signatures_of(cell_for_host(sources, host, lambda: find_toolchains(cache)), cache)
+    kernels = signatures_of(cell_for_host(sources, host, find_toolchains(cache)), cache)
     table = manifest._replace(kernels=kernels).to_table()
     with writing_to(path.parent):
         write_atomically(path, tomli_w.dumps(table).encode())

@@ -133,6 +133,7 @@ def test_the_target_for_a_host(module, gpu, target):
         (manifest("-arch=sm_90a"), "9.0", "contradicts"),
         (manifest("-gencode=arch=compute_100a,code=sm_100a", "library"), "10.0f", "contradicts"),
         (manifest("", "library", "9.0a", generated=True), "8.0", "written for sm_90a"),
+        (manifest("-arch=compute_80 -code=sm_90", "library"), "8.0", "contradicts"),
         (manifest("-arch=native"), "9.0", "does not name one target"),
         (manifest("-Xcompiler -O2,-march=native", "library"), "9.0", "depends on the machine"),
         (manifest("-Xcompiler=-march=native", "library"), "9.0", "depends on the machine"),
