@@ -4,11 +4,10 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from threading import Lock
 
-from build_farm import tree
 from build_farm.compile.reads import merge
 from build_farm.patching.series import apply_patches
+from build_farm.tree import Collector, Tree
 from kernelpkg.errors import BuildError
 from kernelpkg.files import unique_name
 from kernelpkg.model import refs
@@ -21,32 +20,24 @@ class SpoiledError(BuildError):
 
 
 class Checkout:
-    """`view` is what compilers see. It is `sources` itself unless there are patches."""
+    """`view` is what compilers see: `sources` itself or, with patches, the private `tree`."""
 
     def __init__(self, sources: Sources, scratch: Path, cache: Path) -> None:
         self.sources = self.view = sources
+        self.tree: Tree | None = None
         self._started = time.time_ns()
-        self._top = scratch / unique_name()
-        self._cache = cache
-        self._tree: tree.Tree | None = None
-        self._lock = Lock()
         self._copies: dict[str, str] = {}
         self.patched = apply_patches(sources)
         self.patched.check()
         if self.patched.contents:
-            self._top.mkdir()
+            (top := scratch / unique_name()).mkdir()
             for path, content in self.patched.contents.items():
-                self._copies[path] = copy = f"{self._top}/{len(self._copies)}"
+                self._copies[path] = copy = f"{top}/{len(self._copies)}"
                 Path(copy).write_bytes(content or b"")
-            self.view = sources._replace(roots=self.tree.plant(self._top / "tree", self.content_of))
-
-    @property
-    def tree(self) -> tree.Tree:
-        with self._lock:
-            self._tree = self._tree or tree.collect(
-                self.sources, self.patched.contents, self._cache
-            )
-            return self._tree
+            collector = Collector(cache, self.patched.contents)
+            collector.add_module(sources)
+            self.tree = collector.tree(sources.roots)
+            self.view = sources._replace(roots=self.tree.plant(top / "tree", self.content_of))
 
     def content_of(self, path: str) -> str:
         """The file that holds the content of one of the tree's files."""

@@ -5,8 +5,9 @@ means there what it means here.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from build_farm.compile.directives import Mentions, mentions_in_flags, read_mentions
@@ -39,48 +40,55 @@ class Tree(NamedTuple):
             os.symlink(content_of(file), f"{top}{file}")
         return {name: f"{top}{root}" for name, root in self.roots.items()}
 
+    def without(self, other: "Tree") -> "Tree":
+        links = {link: target for link, target in self.links.items() if link not in other.links}
+        return Tree(self.roots, self.folders - other.folders, links, self.files - other.files)
 
-def collect(sources: Sources, patched: Mapping[str, bytes | None], skipped: Path) -> Tree:
-    """The search folders and the sources' folders, and whatever their files reach by `../`.
+
+EMPTY = Tree({}, frozenset(), {}, frozenset())
+
+
+class Collector:
+    """Grows one tree for any number of modules, whose files are then looked at only once.
 
     `skipped` is the cache, which may lie within a root.
     """
-    manifest = sources.manifest
-    collector = _Collector(patched, os.path.realpath(skipped))
-    search = [sources.locate(r) for r in (*manifest.include_dirs, *manifest.system_include_dirs)]
-    flags = (*manifest.flags, *manifest.cxx_flags, *sum(manifest.source_flags.values(), ()))
-    for folder in (*search, *(sources.locate(refs.parent(ref)) for ref in manifest.sources)):
-        collector.add_all(folder)
-    for path in (*map(sources.locate, sources.digests), *patched):
-        collector.add(path)
-    for ref in (*named_paths(manifest.link_flags), *named_paths(flags)):
-        if refs.split(ref)[0] in sources.roots:
-            collector.add_with_libraries(sources.locate(ref))
-    collector.follow_includes(search, mentions_in_flags(flags))
-    return collector.tree(sources.roots)
 
-
-def of_files(roots: Mapping[str, str], paths: Iterable[str]) -> Tree:
-    collector = _Collector({}, "")
-    for path in paths:
-        collector.add(path)
-    return collector.tree(roots)
-
-
-class _Collector:
-    def __init__(self, patched: Mapping[str, bytes | None], skipped: str) -> None:
-        self.folders = {"/"}
-        self.links: dict[str, str] = {}
-        self.files: set[str] = set()
+    def __init__(
+        self,
+        skipped: Path | None = None,
+        patched: Mapping[str, bytes | None] = MappingProxyType({}),
+    ) -> None:
+        self._folders = {"/"}
+        self._links: dict[str, str] = {}
+        self._files: set[str] = set()
         self._patched = patched
-        self._walked = {skipped}
+        self._walked = {os.path.realpath(skipped)} if skipped else set()
         self._resolved: dict[str, str | None] = {"": "/", "/": "/"}
         self._unread: list[tuple[str, str]] = []
+        self._names: set[str] = set()
 
     def tree(self, roots: Mapping[str, str]) -> Tree:
         for root in roots.values():
             self.add(root)
-        return Tree(dict(roots), frozenset(self.folders), self.links, frozenset(self.files))
+        return Tree(
+            dict(roots), frozenset(self._folders), dict(self._links), frozenset(self._files)
+        )
+
+    def add_module(self, sources: Sources) -> None:
+        """The search folders, the sources' folders, and whatever their files reach by `../`."""
+        manifest = sources.manifest
+        search = list(map(sources.locate, (*manifest.include_dirs, *manifest.system_include_dirs)))
+        beside = [sources.locate(refs.parent(ref)) for ref in manifest.sources]
+        flags = (*manifest.flags, *manifest.cxx_flags, *sum(manifest.source_flags.values(), ()))
+        for folder in (*search, *beside):
+            self._add_all(folder)
+        for path in (*map(sources.locate, sources.digests), *self._patched):
+            self.add(path)
+        for ref in named_paths((*manifest.link_flags, *flags)):
+            if refs.split(ref)[0] in sources.roots:
+                self._add_with_libraries(sources.locate(ref))
+        self._follow_includes(search, mentions_in_flags(flags))
 
     def add(self, path: str) -> str | None:
         """Add a file or a folder, with all that leads to it. Gives its real path, if it exists."""
@@ -88,62 +96,66 @@ class _Collector:
             parent, name = os.path.split(path)
             folder = self.add(parent)
             self._resolved[path] = real = folder and self._add_child(folder, name)
-            if folder and real and real in self.files:
+            if folder and real and real in self._files:
                 self._unread.append((folder, real))
         return self._resolved[path]
 
-    def add_all(self, top: str) -> None:
+    def _add_all(self, top: str) -> None:
         pending = [top]
         while pending:
             folder = self.add(pending.pop())
-            if folder is None or folder not in self.folders or folder in self._walked:
+            if folder is None or folder not in self._folders or folder in self._walked:
                 continue
             self._walked.add(folder)
             for path in _worth_copying(folder):
-                pending.append(path) if os.path.isdir(path) else self.add(path)
-            if len(self.files) + len(self.folders) > limits.BUNDLE_FILES:
+                (pending.append if os.path.isdir(path) else self.add)(path)
+            if len(self._files) + len(self._folders) > limits.BUNDLE_FILES:
                 raise InputError(
                     f"{top} holds more than {limits.BUNDLE_FILES:,} files, too many to copy",
                     "keep the sources and the headers in folders of their own",
                 )
 
-    def add_with_libraries(self, path: str) -> None:
+    def _add_with_libraries(self, path: str) -> None:
         self.add(path)
         for name in list_folder(path):
             if name.startswith("lib"):
                 self.add(f"{path}/{name}")
 
-    def follow_includes(self, search: list[str], flags: Mentions) -> None:
-        tried: set[str] = set()
-        while self._unread:
-            folder, file = self._unread.pop()
-            content = self._patched.get(file)
-            found = mentions_of(file) if content is None else read_mentions(content)
-            for token in found.included | found.tested | found.defined | flags.defined:
-                name = token.strip('<>"')
-                for place in (folder, *(() if name in tried else search)):
-                    if not name.startswith("/") and "\0" not in name:
-                        self.add(f"{place}/{name}")
-                tried.add(name)
+    def _follow_includes(self, search: list[str], flags: Mentions) -> None:
+        searched: set[str] = set()
+        while self._unread or searched != self._names:
+            while self._unread:
+                folder, file = self._unread.pop()
+                content = self._patched.get(file)
+                found = mentions_of(file) if content is None else read_mentions(content)
+                for token in found.included | found.tested | found.defined | flags.defined:
+                    if not (name := token.strip('<>"')).startswith("/") and "\0" not in name:
+                        self._names.add(name)
+                        self.add(f"{folder}/{name}")
+            for name in self._names - searched:
+                for folder in search:
+                    self.add(f"{folder}/{name}")
+            searched |= self._names
 
     def _add_child(self, folder: str, name: str) -> str | None:
         path = os.path.normpath(os.path.join(folder, name))
-        if folder not in self.folders:
+        if folder not in self._folders:
             return None
         if path in self._patched:
             exists = self._patched[path] is not None
-            self.files.update([path] * exists)
+            if exists:
+                self._files.add(path)
             return path if exists else None
         if os.path.islink(path):
             real = os.path.realpath(path)
             if os.path.islink(real):  # a loop
                 return None
-            self.links[path] = real
+            self._links[path] = real
             return self.add(real)
         if os.path.isfile(path):
-            self.files.add(path)
+            self._files.add(path)
         elif os.path.isdir(path) or any(p.startswith(f"{path}/") for p in self._patched):
-            self.folders.add(path)
+            self._folders.add(path)
         else:
             return None
         return path

@@ -125,11 +125,13 @@ def _plan(unit: Unit, arguments: list[str], bench: Bench) -> list[str]:
 
 
 def _host_steps(unit: Unit, arguments: list[str]) -> list[str]:
-    flags = shlex.join(["-fPIC", f"-frandom-seed={unit.seed}", *arguments])
+    words = ["-fPIC", f"-frandom-seed={unit.seed}", *arguments]
+    # Without the macros, modules that differ only in those that a unit ignores share its code.
+    rest = shlex.join(word for word in words if not re.match(r"-[DU].", word))
     text = f"{unit.stem}.ii"
     return [
-        f'"$CXX" -E -x c++ {flags} "source" -o "{text}"',
-        _without_folder(f'"$CXX" -c {flags} {text} -o {_OUTPUT}'),
+        f'"$CXX" -E -x c++ {shlex.join(words)} "source" -o "{text}"',
+        _without_folder(f'"$CXX" -c {rest} {text} -o {_OUTPUT}'),
     ]
 
 

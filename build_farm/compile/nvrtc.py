@@ -51,7 +51,10 @@ class Survey(NamedTuple):
         flags = mentions_in_flags(self.unit.arguments)
         reads.look_for_tested(_reachable(first, flags, reads, bench), flags)
         inputs = reads.inputs
-        copy = tree.of_files(bench.links, map(bench.locate, reads.paths))
+        collector = tree.Collector()
+        for path in reads.paths:
+            collector.add(bench.locate(path))
+        copy = collector.tree(bench.links)
         task = Compile(
             "".join(f'#include "{os.path.join(_HERE, path)}"\n' for path in first),
             (

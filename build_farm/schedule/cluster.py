@@ -12,9 +12,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from threading import Lock
 from typing import Any
 from urllib.parse import urlsplit
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import zstandard
 
@@ -25,8 +26,11 @@ from build_farm.compile.failure import Failure
 from build_farm.schedule import remote
 from build_farm.schedule.node import NodeLostError, Work
 from build_farm.schedule.resources import Resources
+from build_farm.tree import EMPTY, Collector, Tree
 from kernelpkg import log
+from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError, HostError, InputError, KernelpkgError
+from kernelpkg.files import unique_name
 from kernelpkg.model import codec
 from kernelpkg.model.refs import Roots
 from kernelpkg.settings import Settings
@@ -47,13 +51,31 @@ _perform = ray.remote(num_cpus=1, max_retries=0)(perform_alone)
 _Depot: Any = ray.remote(num_cpus=0)(remote.Depot)
 
 
+class _Unpatched:
+    """The one tree of all the modules that have no patches."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._collector = Collector(cache.writable)
+        self._added: WeakSet[Checkout] = WeakSet()
+        self._lock = Lock()
+
+    def including(self, checkout: Checkout) -> Tree:
+        with self._lock:
+            if checkout not in self._added:
+                self._collector.add_module(checkout.sources)
+                self._added.add(checkout)
+            return self._collector.tree(checkout.sources.roots)
+
+
 class RayNode:
-    def __init__(self, about: dict[str, Any]) -> None:
+    def __init__(self, about: dict[str, Any], unpatched: _Unpatched) -> None:
         self.name = f"{about['NodeManagerHostname']} ({about['NodeID'][:8]})"
         self._offered = about["Resources"]
         self._here = NodeAffinitySchedulingStrategy(about["NodeID"], soft=False)
         self._depot = _Depot.options(scheduling_strategy=self._here).remote()
         self._opening = self._depot.open.remote()
+        self._unpatched = unpatched
+        self._mirrored = EMPTY
         self._sent: set[str] = set()
         self._planted: WeakKeyDictionary[Checkout, Roots] = WeakKeyDictionary()
         self._planting = asyncio.Lock()
@@ -104,19 +126,22 @@ class RayNode:
         return Outcome(None, Failure("memory", "its Ray worker was killed"), "", Usage())
 
     async def _plant(self, checkout: Checkout) -> Roots:
+        """A patched module has a copy to itself. All others share one, which grows."""
         async with self._planting:
             if checkout not in self._planted:
-                digests, new = await asyncio.to_thread(self._pack, checkout)
-                self._planted[checkout] = await self._depot.plant.remote(
-                    checkout.tree, digests, new
-                )
+                name, tree = unique_name(), checkout.tree
+                if tree is None:
+                    whole = await asyncio.to_thread(self._unpatched.including, checkout)
+                    name, tree, self._mirrored = "shared", whole.without(self._mirrored), whole
+                digests, new = await asyncio.to_thread(self._pack, tree, checkout)
+                self._planted[checkout] = await self._depot.plant.remote(name, tree, digests, new)
                 self._sent.update(new)
             return self._planted[checkout]
 
-    def _pack(self, checkout: Checkout) -> tuple[dict[str, str], dict[str, bytes]]:
-        """Modules share most of their headers, and each is sent to a node once."""
+    def _pack(self, tree: Tree, checkout: Checkout) -> tuple[dict[str, str], dict[str, bytes]]:
+        """Each file's hash, and the contents that the node lacks."""
         digests, new = {}, {}
-        for path in checkout.tree.files:
+        for path in tree.files:
             file = checkout.content_of(path)
             digest = hash_source(file)
             if digest not in self._sent and digest not in new:
@@ -134,8 +159,8 @@ def joining(address: str, jobs: int | None, settings: Settings) -> Iterator[Sequ
     _check_reachable(address, settings)
     with _connected(address):
         with_cpus = (n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1)
-        nodes = []
-        for node in [RayNode(about) for about in with_cpus]:
+        nodes, unpatched = [], _Unpatched(Cache(settings))
+        for node in [RayNode(about, unpatched) for about in with_cpus]:
             if reason := node.join(jobs):
                 log.warn(f"the node {node.name} takes no part: {reason}")
             else:

@@ -15,7 +15,7 @@ from build_farm.toolchains.toolchain import Toolchain
 from build_farm.tree import Tree
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
-from kernelpkg.files import unique_name, writing_to
+from kernelpkg.files import writing_to
 from kernelpkg.model.refs import Roots
 from kernelpkg.settings import load_settings
 
@@ -39,12 +39,14 @@ class Depot:
         self._folder = self._stack.enter_context(scratch(cache))
         return Description(kernelpkg.__version__, find_toolchains(cache), available(), self._folder)
 
-    def plant(self, tree: Tree, digests: Mapping[str, str], new: Mapping[str, bytes]) -> Roots:
-        """`new` has the contents that this node was not sent before, by their hash."""
+    def plant(
+        self, name: str, tree: Tree, digests: Mapping[str, str], new: Mapping[str, bytes]
+    ) -> Roots:
+        """Add `tree` to the copy `name`. `new` has the contents that were not sent before."""
         with writing_to(self._folder):
             for digest, packed in new.items():
                 (self._folder / digest).write_bytes(zstandard.decompress(packed))
-            top = self._folder / unique_name()
+            top = self._folder / name
             return tree.plant(top, lambda path: f"{self._folder}/{digests[path]}")
 
     def close(self) -> None:

@@ -66,6 +66,7 @@ def test_a_matrix_survives_a_killed_node_and_equals_a_local_build(cluster, tmp_p
     }
     options = {"sources": ["a.cc", "k.cu"], "link_flags": ["-Wl,--version-script=map"]}
     module(top / "b", files, name="b", kind="library", **options)
+    module(top / "a2", {"k.cu": "#include <v.h>\n" + KERNEL}, name="a2", include_dirs=["../a/link"])
     second.before_ptxas("sleep 600")
 
     trace = tmp_path / "trace"
@@ -75,7 +76,7 @@ def test_a_matrix_survives_a_killed_node_and_equals_a_local_build(cluster, tmp_p
     result = finish(driver)
 
     assert "its units go to the other nodes" in result.stderr
-    assert (head.compiles, second.compiles) == (3, 1)
+    assert (head.compiles, second.compiles) == (4, 1)
     assert len({event["pid"] for event in slices(trace, "compile")}) == 2
     eventually(lambda: not processes.mentioning(second.home / "cache/tmp"), timeout=60)
     local = build(top, env={"KERNELPKG_CACHE": tmp_path / "local"})
