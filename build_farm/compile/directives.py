@@ -54,7 +54,7 @@ def request_for(token: str, asker: str) -> Request:
 
 
 def read_mentions(source: bytes) -> Mentions:
-    included, tested, defined = set(), set(), set()
+    included, tested, defined = set[bytes](), set[bytes](), set[bytes]()
     computes_include = computes_test = False
     for directive, rest in _LINE.findall(source):
         line = _COMMENT.sub(b"", rest) if b"\\" in rest or b"/*" in rest else rest
