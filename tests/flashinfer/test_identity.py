@@ -124,6 +124,10 @@ def test_what_a_module_is_made_of(farm):
             tiny.generate("shadowed", "//", extra_cuda_cflags=[f"-I{overlay}"])
         )
 
+        tiny.write_if_different(forced := env.FLASHINFER_BASE_DIR / "forced/first.h", "//")
+        spec = tiny.generate("forcing", "//", extra_cuda_cflags=["-include", str(forced)])
+        assert Request(spec).sources.manifest.flags[-1] == "${.}/outside/first.h"
+
         assert key() == key(FLASHINFER_CUDA_ARCH_LIST="8.0 9.0a")
         assert len({
             key(),

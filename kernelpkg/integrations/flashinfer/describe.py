@@ -32,24 +32,11 @@ def describe(spec: Any, cuda: Cuda) -> Sources:
     _check_fields(spec)
     try:
         with seeing_cuda(cuda):
-            manifest = _manifest(spec)
+            return _bound(_manifest(spec))
     except InputError as error:
         raise NotCovered(error.message, error.hint) from None
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
-        raise NotCovered(f"FlashInfer does not give its flags: {error!r}") from None
-    try:
-        folders = Folders()
-        forced = [
-            b for a, b in pairwise(manifest.flags + manifest.cxx_flags) if a in _FORCED_INCLUDE
-        ]
-        folders.add(
-            (*manifest.sources, *filter(os.path.isabs, forced)),
-            manifest.include_dirs + manifest.system_include_dirs,
-        )
-        manifest = manifest.rewrite(folders.ref, folders.contract)
-        return bind(manifest._replace(sources=tuple(sorted(manifest.sources))), folders.copy())
-    except InputError as error:
-        raise NotCovered(error.message, error.hint) from None
+        raise NotCovered(f"FlashInfer does not say how it is built: {error!r}") from None
 
 
 def narrowed(sources: Sources, gpu: Arch) -> Sources | None:
@@ -65,6 +52,16 @@ def _check_fields(spec: Any) -> None:
     for field in getattr(spec, "__dataclass_fields__", ()):
         if field not in _UNDERSTOOD and vars(spec).get(field):
             raise NotCovered(f"it sets {field}, which kernelpkg does not know")
+
+
+def _bound(manifest: Manifest) -> Sources:
+    flags = pairwise(manifest.flags + manifest.cxx_flags)
+    forced = [path for flag, path in flags if flag in _FORCED_INCLUDE and os.path.isabs(path)]
+    folders = Folders()
+    folders.add((*manifest.sources, *forced), manifest.include_dirs + manifest.system_include_dirs)
+    manifest = manifest.rewrite(folders.ref, folders.contract)
+    in_order = tuple(sorted(manifest.sources))  # some generators list theirs by a glob
+    return bind(manifest._replace(sources=in_order), folders.copy())
 
 
 def _manifest(spec: Any) -> Manifest:

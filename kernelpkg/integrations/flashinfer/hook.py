@@ -232,10 +232,9 @@ def _step_aside(name: str, why: NotCovered) -> None:
 def _as_flashinfers(error: KernelpkgError, spec: Any) -> KernelpkgError:
     """Callers that have another backend catch FlashInfer's error for a missing module."""
     theirs = getattr(installed.part("jit.core"), "MissingJITCacheError", RuntimeError)
-    both: Any = _error_class(theirs)(error.message, error.hint)
-    both.spec = spec
-    raised: KernelpkgError = both
-    return raised
+    both: KernelpkgError = _error_class(theirs)(error.message, error.hint)
+    vars(both)["spec"] = spec
+    return both
 
 
 @functools.cache
