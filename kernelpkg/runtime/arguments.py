@@ -3,14 +3,16 @@
 import numbers
 import operator
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from kernelpkg.errors import LaunchError
 from kernelpkg.model.signature import TYPE_CODES, Param, Signature, format_signature
 from kernelpkg.runtime.driver import SLOT, Shape
+
+Reader = Callable[..., tuple[int | None, tuple[object, ...]]]
 
 _MOST_BLOCKS = 2**31 - 1
 _MOST_BLOCKS_YZ = 65535
@@ -26,11 +28,43 @@ _PADDING = {1: (1, 1), 2: (1,), 3: ()}
 _HOW_TO_LAUNCH = "write kernel[grid, block](...) or kernel[grid, block, shared_bytes](...)"
 
 
-class Layout(NamedTuple):
-    """Where the pointers are among arguments of certain types."""
+# A loop over the arguments would cost a third of a launch, so each signature gets its own code.
+_READ = """
+def read({names}):
+    if not ({types_are_known}):
+        raise TypeError
+    device = None
+    {pointers}
+    return device, ({names})
+"""
+_READ_POINTER = """
+    if {name} is None:
+        {name} = 0
+    else:
+        here = {name}.get_device()
+        if device is not None and here != device:
+            raise TypeError
+        device, {name} = here, {name}.data_ptr()
+"""
 
-    tensors: tuple[int, ...]
-    nulls: tuple[int, ...]
+
+def reader(signature: Signature, known: Sequence[set[type]]) -> Reader:
+    """A function from a launch's arguments to their device, if any, and their values.
+
+    It raises a bare TypeError for a wrong count, for tensors on two devices, and for a type that is
+    not `known` for its position. The checks below find the words.
+    """
+    names = [f"argument{at}" for at in range(len(signature))]
+    pointers = [name for name, param in zip(names, signature, strict=True) if param.type == "ptr"]
+    source = _READ.format(
+        names="".join(f"{name}, " for name in names),
+        types_are_known=" and ".join(f"type({name}) in {name}_types" for name in names) or "True",
+        pointers="".join(_READ_POINTER.format(name=name) for name in pointers),
+    )
+    scope: dict[str, Any] = {f"{n}_types": types for n, types in zip(names, known, strict=True)}
+    exec(source, scope)  # none of the manifest's text is in it
+    read: Reader = scope["read"]
+    return read
 
 
 def packer(signature: Signature, more: str = "") -> struct.Struct:
@@ -39,8 +73,7 @@ def packer(signature: Signature, more: str = "") -> struct.Struct:
     return struct.Struct("=" + "".join(f"{c}{SLOT - struct.calcsize(c)}x" for c in codes) + more)
 
 
-def layout_of(name: str, signature: Signature, arguments: Sequence[object]) -> Layout:
-    """Depends on the arguments' types alone, so it is worked out once for each mix of them."""
+def check_types(name: str, signature: Signature, arguments: Sequence[object]) -> None:
     if len(arguments) != len(signature):
         given = ", ".join(type(argument).__name__ for argument in arguments)
         raise LaunchError(
@@ -52,10 +85,6 @@ def layout_of(name: str, signature: Signature, arguments: Sequence[object]) -> L
     for param, argument in zip(signature, arguments, strict=True):
         if needed := _unmet(param, argument):
             raise _refusal(name, signature, param, f"needs {needed}, not {type(argument).__name__}")
-    return Layout(
-        tuple(at for at, value in enumerate(arguments) if isinstance(value, Tensor)),
-        tuple(at for at, value in enumerate(arguments) if value is None),
-    )
 
 
 def check_values(name: str, signature: Signature, arguments: Sequence[Any]) -> None:

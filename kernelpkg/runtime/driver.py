@@ -1,13 +1,13 @@
 """The calls to the CUDA driver. Importing this starts nothing; loading a kernel starts CUDA.
 
-The two calls that every launch makes go through ctypes, on memory that is laid out beforehand,
-which spares converting a dozen Python objects each time. All others use cuda-bindings.
+A launch's arguments and configuration are packed into memory that is laid out beforehand, which
+spares converting a dozen Python objects each time.
 """
 
 import ctypes
 import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,8 +35,9 @@ class Frame:
         self.memory = bytearray(count * SLOT) + _CONFIG.pack(b"", 0, attributes, bool(attributes))
         first = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         end = first + count * SLOT
-        self.config = ctypes.c_void_p(end)
-        self.params = (ctypes.c_void_p * count)(*range(first, end, SLOT)) if count else None
+        self.config = cuda.CUlaunchConfig(_ptr=end)
+        self._pointers = (ctypes.c_void_p * count)(*range(first, end, SLOT))
+        self.params = ctypes.addressof(self._pointers) if count else 0
         self.context = (ctypes.c_uint64 * 1)()
 
 
@@ -64,15 +65,14 @@ class Function:
             _call(what, cuda.cuFuncSetAttribute, handle, dynamic, self.most_shared_bytes)
         overlap = overlap and torch.cuda.get_device_capability(device) >= _FIRST_WITH_OVERLAP
         self._attributes: int = _overlap_attribute().getPtr() if overlap else 0
-        self._handle = ctypes.c_void_p(int(handle))
+        self._handle = handle
         self._device = device
         self._idle: list[Frame] = []  # a launch takes one out, so no two threads share one
         self._stream = torch._C._cuda_getCurrentRawStream  # the public way costs a launch's time
-        # Only reading a thread's context is sure not to block, so only that keeps the GIL.
+        # Through cuda-bindings, this one would make an object for the context at every launch.
         self._get_context = ctypes.PyDLL("libcuda.so.1").cuCtxGetCurrent
-        self._launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
-    def launch(self, pack_into: Any, values: list[Any], shape: bytes) -> int:
+    def launch(self, pack_into: Any, values: Sequence[object], shape: bytes) -> int:
         """Queue it on torch's current stream. Returns the driver's status, which is 0 if good."""
         try:
             frame = self._idle.pop()
@@ -81,10 +81,10 @@ class Function:
         pack_into(frame.memory, 0, *values, shape, self._stream(self._device))
         self._get_context(frame.context)
         if frame.context[0] == self._context:
-            status: int = self._launch(frame.config, self._handle, frame.params, None)
+            status: int = cuda.cuLaunchKernelEx(frame.config, self._handle, frame.params, 0)[0]
         else:
             with _current(self._context):  # another device is current, or the thread is new
-                status = self._launch(frame.config, self._handle, frame.params, None)
+                status = cuda.cuLaunchKernelEx(frame.config, self._handle, frame.params, 0)[0]
         self._idle.append(frame)
         return status
 
@@ -94,10 +94,9 @@ def current_device() -> int:
     return torch.cuda.current_device()
 
 
-def explain(status: int) -> str:
-    result = cuda.CUresult(status)
-    text = cuda.cuGetErrorString(result)[1]
-    return f"{text.decode()} ({result.name})" if text else str(result.name)
+def explain(status: Any) -> str:
+    text = cuda.cuGetErrorString(status)[1]
+    return f"{text.decode()} ({status.name})" if text else str(status.name)
 
 
 @contextmanager
@@ -145,7 +144,7 @@ def _call(what: str, function: Any, *arguments: object) -> Any:
     status, *results = function(*arguments)
     if status:
         raise LaunchError(
-            f"{what}: {explain(int(status))}",
+            f"{what}: {explain(status)}",
             "`kernelpkg doctor` shows the GPU and its driver; KERNELPKG_ARCH, if set, must match",
         )
     return results[0] if results else None

@@ -1,7 +1,7 @@
 """`module.kernels.NAME[grid, block](*arguments)`.
 
 A launch costs a few microseconds of host time, so its path does as little as it can: shapes are
-remembered, types are checked once for each mix of them, `struct` checks the ranges as it packs, and
+remembered, each type is checked once, `struct` checks the ranges as it packs, and
 the reason for a failure is worked out only after it.
 """
 
@@ -18,11 +18,11 @@ from kernelpkg.model.typed import nearest
 from kernelpkg.runtime import driver, launch_op
 from kernelpkg.runtime.acquire import Acquisition
 from kernelpkg.runtime.arguments import (
-    Layout,
+    check_types,
     check_values,
-    layout_of,
     packer,
     plain_shape,
+    reader,
     shape_of,
 )
 from kernelpkg.runtime.driver import SHAPE, SHAPE_AND_STREAM, Function, Shape
@@ -69,7 +69,8 @@ class Kernel:
         self._overlap = overlap
         self._signature = acquisition.require().bundle.kernels[name].params
         self._pack = packer(self._signature, SHAPE_AND_STREAM).pack_into
-        self._layouts: dict[tuple[type, ...], Layout] = {}
+        self._types: list[set[type]] = [set() for _ in self._signature]
+        self._read = reader(self._signature, self._types)
         self._functions: dict[int | None, Function] = {}
         self._launches: dict[object, Launch] = {}
         self._number = launch_op.register(self)
@@ -108,39 +109,37 @@ class Kernel:
 
     def _launch(self, shape: Shape, packed: bytes, *arguments: Any) -> None:
         """`packed` is the shape as the driver takes it, or empty for an empty grid."""
-        if is_dynamo_compiling() or not (layout := self._layouts.get((*map(type, arguments),))):
-            if is_dynamo_compiling() or launch_op.is_symbolic(arguments):
-                launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
+        if packed and not is_dynamo_compiling():
+            try:
+                device, values = self._read(*arguments)
+                function = self._functions[device]
+                status = function.launch(self._pack, values, packed)
+            except (TypeError, KeyError, OverflowError, RuntimeError, struct.error):
+                pass  # something is new or wrong, and nothing was launched
+            else:
+                if status:
+                    raise self._failure(function, shape, status)
                 return
-            layout = layout_of(self._name, self._signature, arguments)
-            self._layouts[tuple(map(type, arguments))] = layout
-        tensors, nulls = layout
-        values = [*arguments]
-        try:
-            device = arguments[tensors[0]].get_device() if tensors else None
-            function = self._functions.get(device) or self._load(device, arguments)
-            for at in tensors:
-                tensor = arguments[at]
-                # None cannot be packed, so a tensor on another device fails like any bad value.
-                values[at] = tensor.data_ptr() if tensor.get_device() == device else None
-            for at in nulls:
-                values[at] = 0
-            if not packed:
-                check_values(self._name, self._signature, arguments)
-            elif status := function.launch(self._pack, values, packed):
-                raise self._failure(function, shape, status)
-        except (struct.error, OverflowError, RuntimeError):
-            check_values(self._name, self._signature, arguments)
-            raise
+        self._check_and_launch(shape, packed, arguments)
 
-    def _load(self, device: int | None, arguments: Sequence[object]) -> Function:
-        """With no tensor to name a device, it is the current one."""
+    def _check_and_launch(self, shape: Shape, packed: bytes, arguments: Sequence[Any]) -> None:
+        """The long way, which also learns what the short way needs."""
+        if is_dynamo_compiling() or launch_op.is_symbolic(arguments):
+            launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
+            return
+        check_types(self._name, self._signature, arguments)
         check_values(self._name, self._signature, arguments)
-        device = driver.current_device() if device is None else device
+        for types, argument in zip(self._types, arguments, strict=True):
+            types.add(type(argument))
+        device, values = self._read(*arguments)
+        if device is None:
+            device = driver.current_device()
         if device not in self._functions:
             acquisition = self._acquisition.on_device(device)
             self._functions[device] = load_kernel(acquisition, self._name, device, self._overlap)
-        return self._functions[device]
+        function = self._functions[device]
+        if packed and (status := function.launch(self._pack, values, packed)):
+            raise self._failure(function, shape, status)
 
     def _failure(self, function: Function, shape: Shape, status: int) -> LaunchError:
         if shape[6] > function.most_shared_bytes:

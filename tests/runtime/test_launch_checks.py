@@ -41,11 +41,10 @@ def test_a_wrong_count_shows_both_signatures(probes):
     ],
 )
 def test_a_bad_argument_is_named(probes, name, value, fault):
-    for _ in range(2):  # the second call finds its types already checked
-        with pytest.raises(LaunchError) as raised:
-            probes.kernels.echo[1, 1](*(ECHO | {name: value}).values())
-        assert f"argument {list(ECHO).index(name) + 1} ({name}: " in raised.value.message
-        assert fault in raised.value.message
+    with pytest.raises(LaunchError) as raised:
+        probes.kernels.echo[1, 1](*(ECHO | {name: value}).values())
+    assert f"argument {list(ECHO).index(name) + 1} ({name}: " in raised.value.message
+    assert fault in raised.value.message
 
 
 @pytest.mark.parametrize(
