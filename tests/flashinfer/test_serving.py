@@ -49,7 +49,7 @@ print(generate().get_library_path())
 @pytest.mark.parametrize("version", [OLD, CURRENT, NEW])
 def test_every_way_into_flashinfers_loader_is_served(version, tmp_path, cache):
     script = """
-        import ctypes, flashinfer.jit, tiny
+        import ctypes, flashinfer.jit, tiny, tvm_ffi
         from flashinfer.jit import env
 
         spec = tiny.gen_tiny_module()
@@ -60,6 +60,7 @@ def test_every_way_into_flashinfers_loader_is_served(version, tmp_path, cache):
         assert spec.is_aot and spec.is_compiled and spec.aot_path == spec.get_library_path()
         spec.build(verbose=False)
         assert spec.load(spec.jit_library_path).answer() == tiny.answer() == 42
+        assert type(spec.build_and_load()) is tvm_ffi.Module  # so no call passes through kernelpkg
         assert ctypes.CDLL(spec.get_library_path()).__tvm_ffi_answer
         assert not list(env.FLASHINFER_WORKSPACE_DIR.rglob("*.ninja"))
 
