@@ -13,6 +13,7 @@ which only one process can do, and that file is the attempt's heartbeat:
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -32,10 +33,9 @@ from kernelpkg.sources.find import Wanted
 from kernelpkg.sources.local import Sources, bind
 
 _ATTEMPTS = 20
-# The job lets go of its caller's files, and sees the packages that its caller sees.
+# The job sees the packages that its caller sees, even those added to `sys.path` at run time.
 _BOOTSTRAP = """\
 import os, signal, sys
-os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
 os.nice(10)
 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 sys.path[:] = sys.argv.pop(1).split(os.pathsep)
@@ -157,12 +157,21 @@ def _spawn(job: Job, variables: dict[str, str]) -> None:
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
             (os.POSIX_SPAWN_OPEN, 1, str(job.log), os.O_WRONLY | os.O_CREAT, 0o644),
             (os.POSIX_SPAWN_DUP2, 1, 2),
+            *((os.POSIX_SPAWN_CLOSE, descriptor) for descriptor in _inheritable()),
         ],
         setsid=True,
         setsigmask=(),
     )
     _children.add(pid)
     heartbeat.sign(job.claim, pid)
+
+
+def _inheritable() -> Iterator[int]:
+    """A job that held one of its caller's pipes would keep that pipe's reader waiting."""
+    for descriptor in map(int, list_folder("/proc/self/fd")):
+        with suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                yield descriptor
 
 
 def _reap() -> None:
