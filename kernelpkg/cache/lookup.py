@@ -1,5 +1,6 @@
 """Finding a module in the cache. This reads files, and does nothing else."""
 
+import operator
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -21,6 +22,7 @@ from kernelpkg.model.yank import Yank
 from kernelpkg.sources.find import Wanted
 
 RELOCK = "run `kernelpkg lock` again, or unset KERNELPKG_LOCK"
+_MANY_INPUTS = 200
 _OTHER_RECIPES = 3  # how many are compared to explain a miss
 
 
@@ -64,7 +66,9 @@ def look_up(
             if pins is None:
                 return error.message
             yanked = ()
-        return object_to(entry.bundle, wanted, host, yanked, pins is not None) or entry.damage()
+        return _first_fault(
+            entry, lambda: object_to(entry.bundle, wanted, host, yanked, pins is not None)
+        )
 
     chosen, trace = resolve(host, map(_candidate, entries.values()), objection, known)
     if chosen:
@@ -107,6 +111,15 @@ def pinned(wanted: Wanted, pins: Collection[Pin] | None) -> dict[str, str] | Non
             RELOCK,
         )
     return {pin.digest: pin.key for pin in own}
+
+
+def _first_fault(entry: Entry, mismatch: Callable[[], str | None]) -> str | None:
+    """A large library takes as long to hash as its headers do, so the two are done at once."""
+    if len(entry.bundle.inputs.files) < _MANY_INPUTS:
+        return mismatch() or entry.damage()
+    from kernelpkg.threads import in_parallel  # too costly an import for a small hit
+
+    return next(filter(None, in_parallel(operator.call, (mismatch, entry.damage), 2)), None)
 
 
 def _folders(cache: Cache, name: str, keys: Collection[str]) -> list[Path]:

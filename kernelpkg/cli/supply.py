@@ -11,7 +11,7 @@ from kernelpkg.cache.lookup import RELOCK, Lookup, look_up
 from kernelpkg.cache.scratch import discard
 from kernelpkg.cli.outcome import Outcome
 from kernelpkg.cli.progress import Track, transfers
-from kernelpkg.errors import KernelpkgError, MissError, RegistryError
+from kernelpkg.errors import BuildError, KernelpkgError, MissError, RegistryError
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.resolve import rank
@@ -68,6 +68,8 @@ class Supply:
             )
             for position, result in zip(wants, built, strict=True):
                 failure = result if isinstance(result, KernelpkgError) else None
+                if failure and self._downloader.registries:
+                    failure = _with_download_failure(failure, outcomes[position].error)
                 results[position] = self._verified(results[position], failure)
         return results
 
@@ -182,3 +184,15 @@ class Supply:
                 log.warn(f"{path} is {verdict.reason}")
                 if path.is_relative_to(self._cache.writable / "bundles") and damage_of(path):
                     discard(self._cache.writable, path)
+
+
+def _with_download_failure(
+    build: KernelpkgError, download: KernelpkgError | None
+) -> KernelpkgError:
+    """Often the download is what was meant to work, so its reason must not be lost."""
+    if download is None:
+        return build
+    hint = (
+        f"{download.hint}; or {build.hint}" if isinstance(download, RegistryError) else build.hint
+    )
+    return BuildError(f"{build.message}\nnor was it downloaded: {download.message}", hint)

@@ -124,3 +124,12 @@ def test_a_mirror_signs_only_the_labels_that_the_lock_has(module, registry, serv
     copy = ("--to", tmp_path / "copy", "--lock", tmp_path / "lock", "--key", key)
     kernelpkg("mirror", "--registry", server.url, *copy)
     assert report("list", "--registry", tmp_path / "copy")["bundles"][0]["versions"] == ["1.0"]
+
+
+def test_a_failed_build_does_not_hide_the_refusal(scale, registry, server):
+    kernelpkg("build", scale, "--publish", registry)
+    edit(scale / "scale.cu", "kFactor *", "kTypo *")
+    stderr = kernelpkg("prewarm", scale, code=1).stderr
+    assert "kTypo" in stderr
+    assert "nor was it downloaded" in stderr
+    assert "hint: publish it with --key" in stderr
