@@ -104,9 +104,9 @@ def _probed(gpu: Gpu, settings: Settings) -> Host:
 
 
 def _declared(arch: Arch, settings: Settings) -> Host:
-    """Where such a GPU is really present, its driver and its name still count."""
-    for gpu in _all_gpus():
-        if gpu.arch.capability == arch.capability and not settings.cuda:
+    """Unless CUDA is declared too, such a GPU that is really present gives its driver and name."""
+    for gpu in () if settings.cuda else _all_gpus():
+        if gpu.arch.capability == arch.capability:
             return _probed(gpu, settings)._replace(arch=arch)
     return host_of(arch, settings.cuda, settings.gpu)
 
