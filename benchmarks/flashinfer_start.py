@@ -31,9 +31,12 @@ Figures = dict[str, float]
 
 @contextlib.contextmanager
 def timed(figures: Figures, name: str) -> Iterator[None]:
-    wall, cpu = time.perf_counter(), time.thread_time()
+    wall, cpu = time.perf_counter(), time.process_time()
     yield
-    figures |= {f"{name} wall": time.perf_counter() - wall, f"{name} CPU": time.thread_time() - cpu}
+    figures |= {
+        f"{name} wall": time.perf_counter() - wall,
+        f"{name} CPU": time.process_time() - cpu,
+    }
 
 
 def first_result() -> Figures:
