@@ -34,7 +34,7 @@ def main() -> None:
         times = {name: median(float(r[name].output) for r in rounds) * 1e3 for name in IMPORTS}
         for name, ms in times.items():
             memory = max(r[name].megabytes for r in rounds)
-            print(f"{name:<34}{ms:7.1f} ms {memory:6.1f} MB  {ms / times['import kernels']:.2f} x")
+            print(f"{name:<34}{ms:7.1f} ms {memory:6.1f} MB  {ms / times['import kernels']:.3f} x")
 
         misses = []
         for _ in range(ROUNDS):

@@ -1,6 +1,7 @@
 """Telling a slow process from a stopped or dead one, on this machine or on another."""
 
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,8 +18,6 @@ def sign(path: Path, pid: int | None = None) -> None:
 @contextmanager
 def beating(path: Path, patience: float) -> Iterator[None]:
     """Touch `path` for as long as this process runs the block."""
-    import threading  # a hit imports this module, and never beats
-
     done = threading.Event()
 
     def beat() -> None:

@@ -18,7 +18,6 @@ from kernelpkg.errors import FormatError
 from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
 from kernelpkg.model import codec, limits
 from kernelpkg.model.codec import Json, expect
-from kernelpkg.model.index import Index
 from kernelpkg.model.names import slug
 from kernelpkg.model.yank import Yank
 
@@ -41,18 +40,20 @@ def yanks(cache: Cache, name: str, except_at: Collection[str] = ()) -> list[Yank
     return [yank for note in notes if note.path.suffix == ".json" for yank in _read(note.path)]
 
 
-def note_index(cache: Cache, registry: str, index: Index, seen_before: int) -> None:
-    """`seen_before` is the newest serial before `index` was read. Notes up to it are replaced."""
-    file = f"{_id_of(registry)}-{index.serial}.{'json' if index.yanks else 'none'}"
-    document = {"registry": registry, "yanks": [yank.to_json() for yank in index.yanks]}
-    data = codec.encode(document) if index.yanks else b""
+def note_index(
+    cache: Cache, name: str, registry: str, serial: int, yanked: Collection[Yank], seen_before: int
+) -> None:
+    """`seen_before` is the newest serial from before the read. Notes up to it are replaced."""
+    file = f"{_id_of(registry)}-{serial}.{'json' if yanked else 'none'}"
+    document = {"registry": registry, "yanks": [yank.to_json() for yank in yanked]}
+    data = codec.encode(document) if yanked else b""
     with suppress(KeyError, OSError):
-        newest = _newest(cache, index.name)[_id_of(registry)].path
+        newest = _newest(cache, name)[_id_of(registry)].path
         if newest.name == file and read_bounded(newest, len(data)) == data:
             return  # so that a baked, read-only cache needs no writable one beside it
     with writing_to(cache.writable):
-        write_atomically(cache.writable / "seen" / slug(index.name) / file, data, sync=bool(data))
-        for note in _notes(cache.writable, index.name):
+        write_atomically(cache.writable / "seen" / slug(name) / file, data, sync=bool(data))
+        for note in _notes(cache.writable, name):
             is_stale = note.registry == _id_of(registry) and note.serial <= seen_before
             if is_stale and note.path.name != file:
                 note.path.unlink(missing_ok=True)

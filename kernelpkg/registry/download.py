@@ -81,6 +81,7 @@ class Downloader:
         self._remember = remember
         self._views: dict[tuple[str, str], View | None] = {}
         self._guards: dict[tuple[str, str], threading.Lock] = {}
+        self._fetched: dict[tuple[str, Parts], Entry] = {}
         self._labelling = threading.Lock()
         self._connections = threading.Semaphore(_CONNECTIONS)
 
@@ -111,7 +112,10 @@ class Downloader:
         if entry is None:
             with exclusive(self._cache, ["download", bundle.digest], f"downloading {bundle.name}"):
                 if (entry := self._cached(bundle, parts)) is None:
-                    return self._download(offer, parts, progress), True
+                    entry = self._fetched[bundle.digest, parts] = self._download(
+                        offer, parts, progress
+                    )
+                    return entry, True
         return entry, False
 
     def note_labels(self, offer: Offer, host: Host) -> None:
@@ -137,7 +141,8 @@ class Downloader:
             with registry.in_use():
                 trust.check_fresh(envelope.index, before)
         if vouched and self._remember:
-            seen.note_index(self._cache, registry.url, envelope.index, before)
+            index = envelope.index
+            seen.note_index(self._cache, name, registry.url, index.serial, index.yanks, before)
         return View(envelope.index, vouched)
 
     def _ask(self, registry: Registry, wanted: Wanted, host: Host) -> Answer:
@@ -163,6 +168,8 @@ class Downloader:
         return Answer(registry, offer, trace)
 
     def _cached(self, bundle: Bundle, parts: Parts) -> Entry | None:
+        if entry := self._fetched.get((bundle.digest, parts)):
+            return entry  # for another host, and verified as it was unpacked
         for layer in self._cache.layers:
             path = (
                 bundles_folder(layer, bundle.name) / bundle.key / folder_name(bundle.digest, parts)

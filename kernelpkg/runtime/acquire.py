@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from kernelpkg import log
 from kernelpkg.cache.entry import Entry
@@ -12,9 +12,11 @@ from kernelpkg.errors import FormatError, HostError, InputError, KernelpkgError,
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Host
 from kernelpkg.probe import find_host
-from kernelpkg.runtime.job import Job, start_or_join
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import Spec, find, read_pins
+
+if TYPE_CHECKING:
+    from kernelpkg.runtime.job import Job
 
 State = Literal["ready", "pending", "failed"]
 
@@ -29,7 +31,7 @@ class Acquisition:
     `fork`, and threads that race in it only repeat a lookup.
     """
 
-    _job: Job  # set while it is pending
+    _job: "Job"  # set while it is pending
 
     def __init__(self, spec: Spec, settings: Settings, device: int = 0) -> None:
         self.spec = spec
@@ -125,6 +127,8 @@ class Acquisition:
                 f"{self._miss}; {_JOBS} background jobs ended without it (log: {self._job.log})",
                 "run `kernelpkg prewarm` to see why",
             )
+        from kernelpkg.runtime.job import start_or_join  # which a hit need not import
+
         self._job = start_or_join(self._cache, self.settings, self._wanted, self.host)
         self._jobs.add(self._job)
 

@@ -146,7 +146,7 @@ def _copy_generated(job: Job, sources: Sources | None) -> None:
 
 
 def _spawn(job: Job, variables: dict[str, str]) -> None:
-    """`posix_spawn` costs the same however large the caller is, and spares a hit an import."""
+    """`posix_spawn` costs the same however large the caller is."""
     package_parent = str(Path(__file__).parents[2])
     path = os.pathsep.join([*map(os.path.abspath, filter(None, sys.path)), package_parent])
     pid = os.posix_spawn(
