@@ -11,7 +11,7 @@ import time
 from collections.abc import Sized
 from typing import Any
 
-from kernelpkg import log
+from kernelpkg import log, probe
 from kernelpkg.errors import KernelpkgError
 from kernelpkg.runtime import torch_state
 from kernelpkg.runtime.acquire import Acquisition
@@ -153,7 +153,7 @@ def _request(acquisition: Acquisition) -> object:
 
 def _load(acquisition: Acquisition, device: int) -> None:
     entry = acquisition.require()
-    if entry.bundle.kind == "cubin":
+    if entry.bundle.kind == "cubin" and _has_gpu():
         from kernelpkg.runtime.launcher import load_kernel  # brings torch and the CUDA driver
 
         for name in entry.bundle.kernels:
@@ -162,6 +162,11 @@ def _load(acquisition: Acquisition, device: int) -> None:
         from kernelpkg.runtime.library import load_library
 
         load_library(entry)
+
+
+def _has_gpu() -> bool:
+    """A host that is only declared has nothing to load a cubin onto: being ready is enough."""
+    return bool(probe.visible_gpus()) or torch_state.has_started_cuda()
 
 
 def _review_after_fork() -> None:
