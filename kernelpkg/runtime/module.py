@@ -89,5 +89,4 @@ def device_index(device: "int | str | torch.device | None" = None) -> int:
         raise InputError(f"{device!r} is not a CUDA device", 'pass an index, or one like "cuda:1"')
     if match[1]:
         return int(match[1])
-    torch = sys.modules.get("torch")
-    return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
+    return int(sys.modules["torch"].cuda.current_device()) if torch_state.has_started_cuda() else 0

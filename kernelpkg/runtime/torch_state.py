@@ -25,11 +25,15 @@ def untraced(method: F) -> F:
     return method
 
 
+def has_started_cuda() -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.cuda.is_initialized())
+
+
 def capturing_stream() -> Any:
     """This thread's current stream, if a CUDA graph is being captured on it."""
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return torch.cuda.current_stream()
+    if has_started_cuda() and (cuda := sys.modules["torch"].cuda).is_current_stream_capturing():
+        return cuda.current_stream()
     return None
 
 

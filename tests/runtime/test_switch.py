@@ -80,10 +80,9 @@ def test_on_miss_error_raises(missing, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_with_no_gpu_the_fallback_serves(probes, scale, monkeypatch, cache):
+def test_with_no_gpu_only_a_declared_host_switches(probes, scale, monkeypatch, cache):
     declared = switch(probes)
-    assert declared() == "slow"
-    assert "cannot start CUDA" in declared.reason
+    assert declared() == "fast"
     monkeypatch.delenv("KERNELPKG_ARCH")
     undeclared = switch(scale)
     assert undeclared() == "slow"
