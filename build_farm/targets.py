@@ -70,7 +70,7 @@ def settle(manifest: Manifest, asked: Arch) -> Arch:
                 arch = asked._replace(suffix=min(runnable, key=lambda a: a.preference).suffix)
     for named in filter(None, map(named_archs, lists)):
         agrees = any(_covers(other, arch) for other in named)
-        if not agrees or (manifest.kind == "cubin" and set(named) != {arch}):
+        if not agrees or (manifest.kind == "cubin" and arch not in named):
             raise InputError(
                 f"its flags build for {', '.join(map(str, named))}, "
                 f"which contradicts the target {asked}",
@@ -95,6 +95,22 @@ def with_arch(flags: Sequence[str], arch: Arch) -> tuple[str, ...]:
     if named_archs(flags):
         return tuple(flags)
     return (*flags, f"-gencode=arch={str(arch).replace('sm', 'compute')},code={arch}")
+
+
+def only_arch(flags: Sequence[str], arch: Arch) -> tuple[str, ...]:
+    """A cubin holds one arch's code and no PTX, however many its flags list."""
+    virtual = str(arch).replace("sm", "compute")
+    for _, value in _arch_options(flags):
+        if match := re.match(rf"arch=(compute_\w+),.*\b{arch}\b", value):
+            virtual = match[1]
+    kept = []
+    words = iter(flags)
+    for flag in words:
+        if not (match := _ARCH_FLAG.fullmatch(flag)):
+            kept.append(flag)
+        elif not match[2]:
+            next(words, None)
+    return (*kept, f"-gencode=arch={virtual},code={arch}")
 
 
 def needs_device_link(flags: Sequence[str]) -> bool:

@@ -29,15 +29,17 @@ _STANDARD = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "
 _STAND_INS = (*(f"{n}.h" for n in _STANDARD), *(f"c{n}" for n in _STANDARD), "cuda_runtime.h")
 _HEADER = re.compile(r"\.(h|hh|hpp|hxx|cuh|cu|inc|inl|def|ipp|tpp)")
 _FOR_NVCC_ALONE = re.compile(
-    r"-O\d|-g|--?(expt-)?(relaxed-constexpr|extended-lambda)|--?(no-)?compress.*|-Werror"
+    r"-O\d|-g|-m64|--?(expt-)?(relaxed-constexpr|extended-lambda)|--?(no-)?compress.*|-Werror"
     r"|--?Wno-deprecated-gpu-targets|--?allow-unsupported-compiler|--?forward-unknown.*"
     r"|--?static-global-template-stub.*|--?res(ource)?-usage"
 )
 _TAKES_VALUE = re.compile(
     r"(-[DU]|-X\w+|--\w+-options|-include|--pre-include|--?std|--?maxrregcount|--?diag-\w+|--?ftz"
-    r"|--?fmad|--?prec-\w+|-arch|--gpu-\w+|-code|-gencode|--generate-code|--?Werror|-x)(?:=(.*))?"
+    r"|--?fmad|--?prec-\w+|-arch|--gpu-\w+|-code|-gencode|--generate-code|--?Werror|-x"
+    r"|--?optimize|--?default-stream|--machine)(?:=(.*))?"
 )
-_KEPT = re.compile(r"-[DU]|--?(std|maxrregcount|diag-\w+|ftz|fmad|prec-\w+)")
+_FOR_THE_PREPROCESSOR = r"(?:^| )(-[DU]|-include|-f(?:un)?signed-char) ?((?!-)\S*)"
+_KEPT = re.compile(r"--?(std|maxrregcount|diag-\w+|ftz|fmad|prec-\w+)")
 
 
 class Survey(NamedTuple):
@@ -147,13 +149,24 @@ def _options(unit: Unit) -> Iterator[str]:
     """nvcc's flags as NVRTC takes them. One that it does not know is its error to report."""
     yield from (f"-arch={targets.named_archs(unit.flags)[0]}", "-default-device")
     for flag, value in _split(unit):
-        if value is None:
+        if flag.startswith(("-D", "-U")):
+            yield from (flag[:2] + macro for macro in _listed(flag[2:] if value is None else value))
+        elif value is None:
             if not _FOR_NVCC_ALONE.fullmatch(flag):
                 yield flag
         elif flag in ("-Xptxas", "--ptxas-options"):
             yield from (f"--ptxas-options={option}" for option in value.split(","))
+        elif flag in ("-Xcompiler", "--compiler-options"):
+            # nvcc preprocesses device code with g++ too, so some of g++'s flags change it.
+            words = " ".join(_listed(value))
+            yield from (f + rest for f, rest in re.findall(_FOR_THE_PREPROCESSOR, words))
         elif _KEPT.fullmatch(flag):
-            yield f"{flag}{value}" if flag in ("-D", "-U") else f"{flag}={value}"
+            yield f"{flag}={value}"
+
+
+def _listed(value: str) -> list[str]:
+    """nvcc splits a value at each comma that is neither escaped nor quoted."""
+    return [item.replace("\\,", ",") for item in re.findall(r'(?:\\.|"[^"]*"|[^,])+', value)]
 
 
 def _pre_included(unit: Unit, reads: Reads) -> Iterator[str]:

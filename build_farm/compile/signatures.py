@@ -41,9 +41,11 @@ _SAME_BITS = ({"i32", "u32"}, {"i64", "u64"})
 
 def read_kernels(ptx: str, stubs: str = "") -> dict[str, list[str]]:
     """The parameter types of each kernel, by its symbol."""
-    mangled = set(re.findall(r"__device_stub_(_Z\w+)\(", stubs))
+    entries = _ENTRY.findall(ptx)
+    # A stub that has an entry of its own is a C++ overload, and says nothing of the C kernel.
+    mangled = set(re.findall(r"__device_stub_(_Z\w+)\(", stubs)) - {name for name, *_ in entries}
     kernels = {}
-    for name, params, body in _ENTRY.findall(ptx):
+    for name, params, body in entries:
         types = [_ptx_type(param, body) for param in params.split(",") if param.strip()]
         for symbol in mangled:
             cxx = _parameters(symbol) if symbol.startswith(f"_Z{len(name)}{name}") else ()

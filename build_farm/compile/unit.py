@@ -14,7 +14,7 @@ from kernelpkg.model.codec import Json
 from kernelpkg.model.identity import Inputs
 from kernelpkg.model.manifest import Manifest
 
-_HOST_SUFFIXES = (".cc", ".cpp", ".cxx", ".c")
+_HOST_SUFFIXES = (".cc", ".cpp", ".cxx")
 # The same machine code, packed a little less tightly: `size` can take a sixth of a unit's time.
 _QUICKER = {"--compress-mode=size": "--compress-mode=balance"}
 
@@ -70,7 +70,8 @@ def units_of(manifest: Manifest, arch: Arch) -> Iterator[Unit]:
             form, flags = "host", manifest.source_flags.get(source, manifest.cxx_flags)
         elif manifest.kind == "cubin" or source.endswith(".cu"):
             form = "cubin" if manifest.kind == "cubin" else "cuda"
-            flags = targets.with_arch(manifest.source_flags.get(source, manifest.flags), arch)
+            choose = targets.only_arch if form == "cubin" else targets.with_arch
+            flags = choose(manifest.source_flags.get(source, manifest.flags), arch)
             flags = tuple(_QUICKER.get(flag, flag) for flag in flags)
         else:
             raise InputError(

@@ -27,6 +27,7 @@ class Hunk(NamedTuple):
 
 class FileDiff(NamedTuple):
     path: str
+    old_path: str  # plain `diff` names two files, and either may be the one that is meant
     creates: bool
     deletes: bool
     hunks: tuple[Hunk, ...]
@@ -50,7 +51,7 @@ def parse_diff(data: bytes) -> list[FileDiff]:
                 raise InputError(f"the hunk before line {at + 1} has the wrong length", _REMAKE)
             at += 1
             continue
-        old, new = map(_path, lines[at : at + 2])
+        names = lines[at : at + 2]
         at += 2
         hunks = []
         while at < len(lines) and _HUNK.match(lines[at]):
@@ -59,7 +60,12 @@ def parse_diff(data: bytes) -> list[FileDiff]:
         stray = lines[at] if at < len(lines) and not _starts_file(lines, at) else b""
         if stray.startswith((b"+", b"-")) and stray.strip() != b"--":  # git ends a mail so
             raise InputError(f"the hunk before line {at + 1} has the wrong length", _REMAKE)
-        diffs.append(FileDiff(new or old or "", old is None, new is None, tuple(hunks)))
+        old, new = (
+            _path(name, is_empty=not any(hunk.side(mark) for hunk in hunks))
+            for name, mark in zip(names, (b"-", b"+"), strict=True)
+        )
+        paths = new or old or "", old or new or ""
+        diffs.append(FileDiff(*paths, old is None, new is None, tuple(hunks)))
     if not diffs:
         raise InputError("it holds no unified diff", _REMAKE)
     return diffs
@@ -106,7 +112,9 @@ def _place(hunk: Hunk, lines: list[bytes], expected: int, floor: int) -> tuple[S
         wanted = list(map(_bare, hunk.side(mark)))
         last = len(lines) - len(wanted)
         starts: Sequence[int] = range(floor, last + 1)
-        if trailing < leading:
+        if mark == b"+" and not wanted:
+            starts = ()  # nothing, which would match anywhere
+        elif trailing < leading:
             starts = starts[-1:]
         elif leading < trailing and hunk.start == 0:
             starts = starts[:1] if floor == 0 else ()
@@ -115,7 +123,12 @@ def _place(hunk: Hunk, lines: list[bytes], expected: int, floor: int) -> tuple[S
         ]
     if not found:
         return "conflicts", max(expected, 0)
-    at, _, state = min(found, key=lambda match: (abs(match[0] - expected), -match[1]))
+    at, length, state = min(found, key=lambda match: (abs(match[0] - expected), -match[1]))
+    elsewhere = (
+        s for s, size, other in found if other == "applied" and not s - length < at < s + size
+    )
+    if state != "applied" and at != expected and next(elsewhere, None) is not None:
+        return "conflicts", at  # the fix may be in a twin of the code that needs it
     return state, at
 
 
@@ -158,12 +171,12 @@ def _starts_file(lines: list[bytes], at: int) -> bool:
     return [line[:4] for line in lines[at : at + 3]] == [b"--- ", b"+++ ", b"@@ -"]
 
 
-def _path(line: bytes) -> str | None:
+def _path(line: bytes, is_empty: bool) -> str | None:
     name, _, time = _bare(line)[4:].partition(b"\t")
     if name.startswith(b'"'):  # git quotes a name as C would
         name = name[1:-1].decode("unicode_escape", "replace").encode("latin-1", "replace")
-    is_absent = name == b"/dev/null" or time.startswith((b"1970-01-01", b"1969-12-31"))
-    return None if is_absent else os.fsdecode(name)
+    is_at_epoch = time.startswith((b"1970-01-01", b"1969-12-31"))
+    return None if name == b"/dev/null" or (is_empty and is_at_epoch) else os.fsdecode(name)
 
 
 def _context(lines: Sequence[bytes]) -> int:

@@ -43,7 +43,8 @@ class Patched(NamedTuple):
             raise BuildError(
                 f"its patches do not apply: {conflicts} of {len(self.hunks)} hunks in conflict"
                 + "".join(f"\n  {hunk}" for hunk in self.hunks),
-                "rebase the hunks that conflict, and drop those that are already in the source",
+                "rebase the hunks that conflict, or correct their files' paths; drop those that are "
+                "already in the source",
             )
 
     def to_json(self, sources: Sources) -> list[Json]:
@@ -94,23 +95,31 @@ class _Series:
                 yield HunkResult(patch, ref, number, verdict.line, verdict.state)
 
     def _find_targets(self, diffs: list[FileDiff]) -> list[str]:
-        """Take the first folder in which a file that the patch changes exists, as -p1 or -p0."""
-        paths = [refs.tidy(diff.path) for diff in diffs]
-        if bad := [p for p in paths if p.startswith(("/", "${")) or not p.isprintable()]:
+        """Take the first folder in which a file that the patch changes exists, as -p1 or -p0.
+
+        Failing those, more of each path is stripped, for a patch from further up a repository.
+        """
+        sides = [refs.tidy(d.path) for d in diffs], [refs.tidy(d.old_path) for d in diffs]
+        if bad := [p for p in sides[0] if not _is_relative(p)]:
             raise InputError(f"{bad[0]!r} is not a relative path", "make the patch with `git diff`")
-        stripped = [path.partition("/")[2] for path in paths]
-        is_git = all(path.startswith(("a/", "b/")) for path in paths)
-        spellings = [s for s in ((stripped, paths) if is_git else (paths, stripped)) if all(s)]
-        options = [
-            [refs.join(base, name) for name in names]
-            for base in _bases(self.sources)
-            for names in spellings
-        ]
-        for targets in options:
-            pairs = zip(diffs, targets, strict=True)
-            if any(self._read(ref) is not None for diff, ref in pairs if not diff.creates):
-                return targets
-        return options[0]
+        is_git = all(path.startswith(("a/", "b/")) for path in sides[0])
+        near = (1, 0) if is_git else (0, 1)
+        bases = _bases(self.sources)
+        places = [(b, depth) for depths in (near, range(2, 8)) for b in bases for depth in depths]
+        for base, depth in places:
+            spellings = filter(None, (_stripped(paths, depth, base) for paths in sides))
+            if found := [t for t in spellings if any(map(self._is_there, diffs, t))]:
+                # Of `x` and `x.new`, the one to patch is the one that lacks the change.
+                return next((t for t in found if any(map(self._changes, diffs, t))), found[0])
+        top = self.sources.locate(refs.join(bases[0], sides[0][0].partition("/")[0]))
+        depth = int(is_git or not os.path.isdir(top))
+        return _stripped(sides[0], depth, bases[0]) or [refs.join(bases[0], p) for p in sides[0]]
+
+    def _is_there(self, diff: FileDiff, ref: str) -> bool:
+        return not diff.creates and self._read(ref) is not None
+
+    def _changes(self, diff: FileDiff, ref: str) -> bool:
+        return any(verdict.state == "applied" for verdict in apply_diff(diff, self._read(ref))[1])
 
     def _read(self, ref: str) -> bytes | None:
         """A file as the patches so far have left it."""
@@ -121,6 +130,16 @@ class _Series:
         else:
             self.files.setdefault(ref, codec.sha256(original))
         return self.contents.get(os.path.realpath(path), original)
+
+
+def _is_relative(path: str) -> bool:
+    return path.isprintable() and not path.startswith(("/", "${"))
+
+
+def _stripped(paths: list[str], depth: int, base: str) -> list[str] | None:
+    names = ["/".join(path.split("/")[depth:]) for path in paths]
+    usable = all(names) and all(map(_is_relative, paths))
+    return [refs.join(base, name) for name in names] if usable else None
 
 
 def _bases(sources: Sources) -> list[str]:

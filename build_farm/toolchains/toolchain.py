@@ -125,7 +125,13 @@ def _none_fits(toolchains: Sequence[Toolchain], need: Need) -> BuildError:
     if first and (need.cuda < first if need.cuda else too_old):
         message += f"; {need.arch} needs CUDA {first} or newer"
     reasons = [f"\n  {t} at {t.path}: {why_not(t, need)}" for t in toolchains]
-    hint = f"run `kernelpkg toolchain install {_advised(need, first, toolchains)}`"
+    advised = _advised(need, first, toolchains)
+    hint = f"run `kernelpkg toolchain install {advised}`"
+    for present in (t for t in toolchains if not t.problem and t.cuda == advised):
+        if need.arch and need.arch not in present.archs:
+            hint = (
+                f"check the arch: CUDA {advised} knows {' '.join(map(str, sorted(present.archs)))}"
+            )
     if any(t.compiler == "nvcc" and "g++" in (t.problem or "") for t in toolchains):
         hint = f"install a g++ that nvcc supports, or {hint}"
     return BuildError(

@@ -75,7 +75,7 @@ def command(
         write_atomically(path, tomli_w.dumps(table).encode())
     if not as_json:
         click.echo("\n".join(format_signature(*kernel) for kernel in kernels.items()))
-        click.echo(f"wrote {path}; `kernelpkg build {path.parent}` builds it", err=True)
+        click.echo(f"wrote {path}; `kernelpkg build {path}` builds it", err=True)
     finish({"path": str(path), "manifest": table}, as_json)
 
 

@@ -20,11 +20,12 @@ class Flags(NamedTuple):
 
 
 def flags_of(value: object, key: str) -> tuple[str, ...]:
-    """One string is split as a shell would. In a list, only an item like "-Xptxas -v" is."""
+    """One string is split as a shell would. In a list, only an item like "-DA -O3" is."""
     flags: list[str] = []
     for item in texts_of(value, key):
         forwarded = bool(flags) and flags[-1] in _FORWARDING
-        if isinstance(value, list) and (forwarded or not re.match(r"-(?![DIL])[\w+-]+\s", item)):
+        is_several = re.match(r"-(?![DIL])[\w+-]+\s|-[DIL]\S+(\s+(-[A-Z]|--?[a-z]{2})\S*)+$", item)
+        if isinstance(value, list) and (forwarded or not is_several):
             flags.append(re.sub(r"^(-[DIL])\s+", r"\1", item))
             continue
         try:
@@ -57,7 +58,10 @@ def sift(flags: Iterable[str]) -> Flags:
 def _check_visible(group: list[str]) -> None:
     """Refuse a flag that would change the build in a way that the identity cannot see."""
     text = " ".join(group)
-    if any(word.startswith(("@", "--options-file", "-optf")) for word in group):
+    is_forwarded = text.startswith((*_FORWARDING, "-Wl,", "-Wp,"))
+    if text.startswith(("@", "--options-file", "-optf")) or (
+        is_forwarded and re.search("[=, ]@", text)
+    ):
         raise InputError(f"the flag {text!r} reads flags from a file", "list them in the manifest")
     for_gcc = text.startswith((*_FORWARDING[:2], "-iquote", "-idirafter"))
     if for_gcc and re.search(r"(?:^|[=, ])-(?:I|isystem|iquote|idirafter)", text):

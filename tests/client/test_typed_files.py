@@ -18,6 +18,7 @@ from tests.support.program import edit
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("-DOFFSET=0", "-DOFFSET=0 --threads=4").encode(),
         lambda text: f"```toml\n{text}```\n".replace(" = ", "\u00a0=\u00a0").encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
@@ -66,6 +67,7 @@ def test_numbers_keep_their_digits(scale):
         ('i32"]', 'i32"]\ncuda = 13', "cuda is inside.*move it above"),
         ("flags =", "link_flags =", 'has no link_flags.*kind = "library"'),
         ("-DOFFSET=0", "-Xcompiler=-I/opt/x", "hides a search folder"),
+        ("-DOFFSET=0", "-Xcompiler=@more.txt", "reads flags from a file"),
         ("-DOFFSET=0", "--options-file=more.txt", "reads flags from a file"),
         ('["include"]', '["${no_such_package}/x"]', "no_such_package, which is not installed"),
     ],

@@ -145,3 +145,10 @@ def test_the_target_for_a_host(module, gpu, target):
 def test_flags_that_would_make_the_record_untrue_are_refused(module, arch, said):
     with pytest.raises(InputError, match=said):
         settle(module, parse_arch(arch))
+
+
+def test_an_overload_does_not_lend_the_kernel_its_types(scale):
+    with (scale / "scale.cu").open("a") as source:
+        source.write("template <class T> __global__ void scale(const T*, T*, T) {}\n")
+        source.write("template __global__ void scale<float>(const float*, float*, float);\n")
+    assert build_one(scale, "--arch", "9.0")["state"] == "built"

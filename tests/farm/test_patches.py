@@ -6,7 +6,9 @@ import random
 import pytest
 
 from build_farm.patching.diff import apply_diff, parse_diff
+from build_farm.patching.series import apply_patches
 from kernelpkg.errors import InputError
+from kernelpkg.sources.local import load_sources
 from tests.farm.kit import KERNEL, SLIM, build_one, bundle_of, differences, module, real, write
 from tests.support.program import kernelpkg
 
@@ -153,3 +155,29 @@ def test_an_absolute_include_cannot_get_round_a_patch(tmp_path):
     files["p.patch"] = diff(files["v.h"], "#define VALUE 2\n", "v.h")
     folder = module(tmp_path / "m", files, patches=["p.patch"])
     assert "v.h is patched, but" in build_one(folder, code=1)["error"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "beside"),
+    [
+        ("inc/v.h", "inc/v.h.new", {"inc/v.h.new": 2}),
+        ("inc/v.h", "inc/v.h.new", {}),
+        ("inc/v.h.orig", "inc/v.h", {"inc/v.h.orig": 1}),
+        ("inc/v.h", "fixed/v.h", {"fixed/v.h": 2}),
+        ("a/kernels/m/inc/v.h", "b/kernels/m/inc/v.h", {}),
+        ("inc/v.h\t1970-01-01 00:00:01", "inc/v.h", {}),
+    ],
+)
+def test_the_file_that_is_meant_is_the_one_patched(tmp_path, old, new, beside):
+    files = {name: f"{value}\n" for name, value in ({"inc/v.h": 1} | beside).items()}
+    files |= {"k.cu": KERNEL, "p.patch": f"--- {old}\n+++ {new}\n@@ -1 +1 @@\n-1\n+2\n"}
+    folder = module(tmp_path / "m", files, patches=["p.patch"], include_dirs=["inc"])
+    patched = apply_patches(load_sources(folder / "module.toml"))
+    assert patched.contents == {str(folder / "inc/v.h"): b"2\n"}
+
+
+def test_a_twin_of_the_code_does_not_pass_for_the_fix():
+    good, bad = (f"a\nb\nc\n{line}\nd\ne\nf\n" for line in ("right", "wrong"))
+    patch = diff(good + "-\n" + bad, good + "-\n" + good)
+    assert apply(patch, "new\n" * 6 + good + "-\n" + bad)[1] == ["conflicts"]
+    assert apply("--- f\n+++ f\n@@ -1 +0,0 @@\n-gone\n", "changed\n")[1] == ["conflicts"]

@@ -142,3 +142,23 @@ def test_a_release_is_downloaded_and_builds(release, scale):
     assert nvcc["usable"] and nvrtc["usable"]
     env = {"CUDA_HOME": nvcc["path"].removesuffix("/bin/nvcc")}
     assert build_one(scale, "--arch=9.0", env=env)["compiler"] == f"nvcc {nvcc['version']}"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-DA=1,B=2 -m64 --optimize=3",
+        "-Xcompiler -fPIC,-DA=1 -D B=2 --default-stream per-thread",
+        "-DA=1 -DB=2 -gencode=arch=compute_80,code=sm_80 "
+        "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+    ],
+)
+def test_both_compilers_see_the_same_macros(tmp_path, flags):
+    real("nvrtc")
+    source = 'static_assert(A == 1 && B == 2, "");\nextern "C" __global__ void k(int* out) {}'
+    folder = module(tmp_path / "m", {"k.cu": source}, flags=flags)
+    slim = SLIM | {"KERNELPKG_CACHE": tmp_path / "slim"}
+    assert [build_one(folder, env=env)["compiler"].split()[0] for env in (None, slim)] == [
+        "nvcc",
+        "nvrtc",
+    ]
