@@ -43,8 +43,8 @@ class Patched(NamedTuple):
             raise BuildError(
                 f"its patches do not apply: {conflicts} of {len(self.hunks)} hunks in conflict"
                 + "".join(f"\n  {hunk}" for hunk in self.hunks),
-                "rebase the hunks that conflict, or correct their files' paths; drop those that are "
-                "already in the source",
+                "rebase the hunks that conflict, or correct their files' paths; "
+                "drop those that are already in the source",
             )
 
     def to_json(self, sources: Sources) -> list[Json]:

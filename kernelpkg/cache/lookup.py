@@ -21,7 +21,7 @@ from kernelpkg.model.resolve import Candidate, Verdict, resolve
 from kernelpkg.model.yank import Yank
 from kernelpkg.sources.find import Wanted
 
-RELOCK = "run `kernelpkg lock` again, or unset KERNELPKG_LOCK"
+RELOCK = "publish it and run `kernelpkg lock` again, or go without --lock and KERNELPKG_LOCK"
 _MANY_INPUTS = 200
 _OTHER_RECIPES = 3  # how many are compared to explain a miss
 

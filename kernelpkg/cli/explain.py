@@ -79,3 +79,5 @@ def _lines(item: Json) -> Iterable[str]:
             yield f"  {candidate['target']!s:<15} {candidate['digest'][:12]}  {verdict}"
         if not place["candidates"]:
             yield f"  {place['error'] or 'no bundle of this module'}".replace("\n", "\n  ")
+    if not any(c["taken"] for place in item["places"] for c in place["candidates"]):
+        yield "nothing fits" + ("; `kernelpkg build` compiles these sources" if item["key"] else "")

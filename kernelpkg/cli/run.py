@@ -9,7 +9,7 @@ from kernelpkg.cache.lookup import look_up
 from kernelpkg.cli import child, options
 from kernelpkg.cli.outcome import Outcome, wants_of
 from kernelpkg.cli.supply import Supply
-from kernelpkg.cli.warmth import Builds, report
+from kernelpkg.cli.warmth import report
 from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError
 from kernelpkg.integrations.caches.session import Session
 from kernelpkg.integrations.caches.tools import tool_for
@@ -46,12 +46,11 @@ def command(
         unused = _seed(session, outcomes, settings)
         flagged = {f"KERNELPKG_{name.upper()}" for name, value in flags.items() if value}
         variables = {k: v for k, v in settings.to_environment().items() if k in flagged}
-        builds = Builds(Cache(settings))
         session.watch()
         variables |= session.environment | journal.environment(work)
         status = child.run(argv, variables, as_json).status
         session.keep_tuning()
-        events = builds.added_to(journal.read(work))
+        events = journal.read(work)
         passed = report(session.usage(), events, unused, status, require_warm, as_json)
     raise click.exceptions.Exit(status or int(not passed))
 

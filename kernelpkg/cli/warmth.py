@@ -1,39 +1,13 @@
 """The report that ends `kernelpkg run`: what was served, and what was still compiled or tuned."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from kernelpkg import log
-from kernelpkg.cache.layers import Cache, walk_entries
 from kernelpkg.cli.output import plain, print_error, print_json
 from kernelpkg.errors import MissError
 from kernelpkg.integrations.caches.session import Usage
 from kernelpkg.integrations.flashinfer.journal import Event
 from kernelpkg.model.codec import Json
-
-
-class Builds:
-    """The command's own misses in `kernelpkg.get()`, which show as new jobs and new bundles."""
-
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self._before = self._traces()
-
-    def added_to(self, events: Sequence[Event]) -> list[Event]:
-        names = {name for name, _ in self._traces() - self._before} - {e.name for e in events}
-        missed = (Event(name, "compiled", "it was not in the cache") for name in names)
-        return sorted([*events, *missed])
-
-    def _traces(self) -> set[tuple[str, object]]:
-        traces: set[tuple[str, object]] = set()
-        for layer in self._cache.own_layers:
-            for claim in layer.glob("jobs/*/*.claim"):  # first, as a job ends in a bundle
-                with suppress(OSError, ValueError, KeyError):
-                    request = json.loads(claim.with_name("request.json").read_bytes())
-                    traces.add((request["name"], claim))
-            traces.update(walk_entries(layer))
-        return traces
 
 
 def report(

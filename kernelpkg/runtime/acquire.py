@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from kernelpkg import log
@@ -11,6 +12,7 @@ from kernelpkg.cache.lookup import look_up
 from kernelpkg.errors import FormatError, HostError, InputError, KernelpkgError, MissError
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Host
+from kernelpkg.model.names import slug
 from kernelpkg.probe import find_host
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import Spec, find, read_pins
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 State = Literal["ready", "pending", "failed"]
 
+MISSES = "misses"  # the folder of a journal that has a file for each module that missed
 _POLL = 0.02
 _JOBS = 3  # how many jobs may end with no result before the module counts as failed
 
@@ -52,6 +55,8 @@ class Acquisition:
             self._advance()
         except (HostError, MissError) as error:
             self.error = error
+        if settings.journal and not self.entry:
+            self._note_miss(settings.journal / MISSES)
         if settings.on_miss != "background":
             self.wait()
 
@@ -104,6 +109,12 @@ class Acquisition:
         if arch not in self._for_other_gpus:
             self._for_other_gpus[arch] = Acquisition(self.spec, self.settings, device)
         return self._for_other_gpus[arch]
+
+    def _note_miss(self, folder: Path) -> None:
+        """For the report of `kernelpkg run`, which a daemon may have outlived."""
+        with suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            (folder / slug(self.name)).write_text(self.error.message if self.error else self._miss)
 
     def _advance(self) -> None:
         """Look in the cache; on a miss, start a job unless the last one has said why it failed."""

@@ -53,7 +53,7 @@ def agree(group: "ProcessGroup | None" = None) -> list[str]:
 
 def objection(name: str, offers: Mapping[int, Offer]) -> str | None:
     """Why these ranks cannot all use a module's fast path, or None if they can."""
-    loaded = {rank: offer.get(name, []) for rank, offer in offers.items()}
+    loaded = {rank: list(dict.fromkeys(offer.get(name, []))) for rank, offer in offers.items()}
     first, reference = next(iter(loaded.items()))
     for fault, ranks in (
         ("had no switch for it", [r for r, ids in loaded.items() if not ids]),

@@ -97,7 +97,7 @@ class Job(NamedTuple):
 def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) -> Job:
     """Never waits: for the job, for a lock or for the network."""
     request = codec.encode(_request(wanted, host))
-    variables = settings.to_environment()
+    variables = settings._replace(journal=None, tuning_folder=None).to_environment()
     toolkit = [os.environ.get(name) for name in ("CUDA_HOME", "PATH")]
     identity = codec.digest_of([codec.sha256(request), variables, toolkit, sys.executable])
     with writing_to(cache.writable):

@@ -80,7 +80,13 @@ def get(
     Returns at once, so it is safe at import time. On a miss, a background process downloads the
     bundle or else builds it, unless KERNELPKG_ON_MISS says otherwise.
     """
-    return Module(acquire(os.fspath(module), device_index(device)))
+    return Module(acquire(module_text(module), device_index(device)))
+
+
+def module_text(module: object) -> str:
+    if not isinstance(module, str | os.PathLike):
+        raise InputError(f"{module!r:.100} is not a module", "pass a name or a path")
+    return str(os.fspath(module))
 
 
 def device_index(device: "int | str | torch.device | None" = None) -> int:

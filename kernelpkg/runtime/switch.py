@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Generic, ParamSpec, TypeVar
 from kernelpkg.errors import InputError, MissError
 from kernelpkg.runtime.acquire import acquire
 from kernelpkg.runtime.gate import Gate, gate_for
-from kernelpkg.runtime.module import Module, device_index
+from kernelpkg.runtime.module import Module, device_index, module_text
 from kernelpkg.settings import load_settings
+from kernelpkg.sources.find import is_provided
 
 if TYPE_CHECKING:
     from kernelpkg.runtime.launcher import Kernels
@@ -67,7 +68,13 @@ def switch(
             raise InputError(f"{role} must be a function, not {path!r:.100}", "pass it uncalled")
     if isinstance(module, Module):
         return Switch(gate_for(module._acquisition, auto), fast, fallback)
-    return Switch(_acquire_gate(os.fspath(module), auto), fast, fallback)
+    name, is_label, _ = (text := module_text(module)).partition("==")
+    if is_label and is_provided(name):
+        raise InputError(
+            f"{text} is a published version, which the installed package would not load",
+            f"switch on {name}; a lock file pins its version",
+        )
+    return Switch(_acquire_gate(text, auto), fast, fallback)
 
 
 class BuiltinSwitch:

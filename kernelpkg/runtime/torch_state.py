@@ -5,6 +5,7 @@ Nothing here imports torch. A process that has not imported it is doing none of 
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
@@ -51,14 +52,25 @@ def is_one_of_several() -> bool:
 
 
 def groups_to_come() -> Sized:
-    """A live view that is empty for as long as this process cannot have joined a process group.
+    """A live view that is empty for as long as this process cannot have joined other ranks.
 
     A switch looks at every call, where `torch.distributed.is_initialized()` would cost too much.
     """
-    if _distributed():
-        return ()
     world = getattr(sys.modules.get(_C10D), "_world", None)
+    if _distributed():
+        return _UntilReplaced(world) if world and not is_one_of_several() else ()
     return world.pg_map if world else _UntilImported()
+
+
+class _UntilReplaced:
+    """A group of one may be destroyed, and a larger one made."""
+
+    def __init__(self, world: Any) -> None:
+        self._world = world
+        self._group = weakref.ref(world.default_pg)
+
+    def __len__(self) -> int:
+        return self._world.default_pg is not self._group()
 
 
 class _UntilImported:

@@ -60,6 +60,11 @@ def register_provider(namespace: str, provider: Provider) -> None:
     _providers[namespace] = provider
 
 
+def is_provided(name: str) -> bool:
+    namespace, slash, _ = name.partition("/")
+    return bool(slash) and namespace in _providers
+
+
 def builtin_folder() -> Path:
     """Inside the package in a wheel, and beside it in a checkout."""
     packaged = _PACKAGE / "manifests"
@@ -98,9 +103,8 @@ def find(text: str, pins: Collection[Pin] | None = None) -> list[Spec]:
     path = os.path.expanduser(text)
     if "==" in text and not os.path.exists(path):
         return [Spec(*split_pin(text))]
-    namespace, slash, _ = text.partition("/")
-    if slash and namespace in _providers and not _is_manifest(path):
-        return [Spec(text, provider=_providers[namespace])]
+    if is_provided(text) and not _is_manifest(path):
+        return [Spec(text, provider=_providers[text.partition("/")[0]])]
     versions = sorted({pin.version for pin in pins or () if pin.name == text})
     if versions and not _is_manifest(path):
         return [Spec(text, version) for version in versions]

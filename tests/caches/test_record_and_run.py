@@ -201,6 +201,8 @@ def test_a_module_that_the_command_had_to_build_is_not_warm():
     command = "--", sys.executable, "-c", "import kernelpkg; kernelpkg.get('data').wait()"
     assert [event["name"] for event in run(*command)[0]["modules"]] == ["data"]
     assert run(*command)[0]["warm"]
+    elsewhere = run("--", "env", "KERNELPKG_CACHE=another", *command[1:])[0]
+    assert (elsewhere["warm"], elsewhere["modules"][0]["outcome"]) == (False, "missed")
 
 
 def test_recording_again_replaces_a_recording_and_nothing_else():

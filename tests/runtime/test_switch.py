@@ -176,3 +176,29 @@ def test_a_builtin_is_resolved_for_each_kind_of_gpu(tmp_path, monkeypatch):
 def test_a_path_that_is_not_a_function_is_refused(missing):
     with pytest.raises(InputError, match="fallback must be a function"):
         kernelpkg.switch(missing, fast=print, fallback=None)
+
+
+@pytest.mark.parametrize("module", [None, ["a"], "flashinfer/topk==0.7.2"])
+def test_what_cannot_be_switched_on_is_refused(module):
+    with pytest.raises(InputError):
+        switch(module)
+
+
+def test_it_steps_back_when_a_group_of_one_gives_way_to_several_ranks(ready, tmp_path):
+    script = """
+        import os, sys, kernelpkg, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.FileStore(sys.argv[2], 1), rank=0, world_size=1)
+        path = kernelpkg.switch(sys.argv[1], fast=lambda: "fast", fallback=lambda: "slow")
+        print(path(), path())
+        dist.destroy_process_group()
+        os.environ["WORLD_SIZE"] = "2"
+        child = os.fork()
+        store = dist.FileStore(sys.argv[2] + "2", 2)
+        dist.init_process_group("gloo", store=store, rank=int(not child), world_size=2)
+        if child:
+            print(path())
+        dist.barrier()
+        os.waitpid(child, 0) if child else os._exit(0)
+    """
+    result = python(script, ready, tmp_path / "store", env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert result.stdout.split() == ["fast", "fast", "slow"]

@@ -4,10 +4,13 @@ A journal is a folder that they share. None of them needs a lock:
 
     events/ID.json          a module's name, and what became of it
     manifests/ID/           its manifest and its own files, if this folder is there to take them
+    misses/NAME             why `kernelpkg.get()` did not find a module ready
     unserved                written by a Python that could not import kernelpkg
 """
 
+import itertools
 import os
+import re
 import shutil
 from collections import Counter
 from contextlib import suppress
@@ -15,6 +18,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kernelpkg import log
+from kernelpkg.errors import InputError
 from kernelpkg.files import (
     list_folder,
     make_folder,
@@ -26,12 +30,14 @@ from kernelpkg.files import (
 from kernelpkg.model import codec, limits, refs, typed
 from kernelpkg.model.codec import Json
 from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
-from kernelpkg.model.names import slug
+from kernelpkg.model.names import slug, unslug
+from kernelpkg.runtime.acquire import MISSES
 from kernelpkg.settings import Settings
 from kernelpkg.sources.local import Sources
 
-Outcome = Literal["served", "compiled", "not covered", "failed"]
+Outcome = Literal["served", "compiled", "missed", "not covered", "failed"]
 
+_HEADER = "# Written by `kernelpkg record`."
 _STARTUP = Path(__file__).with_name("startup")
 
 
@@ -92,6 +98,10 @@ def read(journal: Path) -> list[Event]:
     ]
     with suppress(FileNotFoundError):
         events.append(Event("flashinfer", "not covered", (journal / "unserved").read_text()))
+    hooked = {event.name for event in events}  # the hook waits, and knows what became of a miss
+    for path in journal.glob(f"{MISSES}/*"):
+        if (name := unslug(path.name)) not in hooked:
+            events.append(Event(name, "missed", path.read_text()))
     cold = {event.name for event in events if event.outcome != "served"}
     return sorted(e for e in events if e.outcome != "served" or e.name not in cold)
 
@@ -108,10 +118,11 @@ def write_manifests(journal: Path, out: Path) -> dict[str, Path]:
     uses = Counter(manifest.name for manifest, _ in recorded.values())
     written = {}
     with writing_to(out):
-        for name in uses:
-            for stale in (out / slug(name), *out.glob(f"{slug(name)}+*")):
-                if (stale / FILE_NAME).is_file():
-                    shutil.rmtree(stale)
+        stale = [p for n in uses for p in (*out.glob(slug(n)), *out.glob(f"{slug(n)}+*"))]
+        for folder in itertools.filterfalse(_is_recording, stale):
+            raise InputError(f"{folder} is in the way, and is not a recording", "choose another -o")
+        for folder in stale:
+            shutil.rmtree(folder)
         for identity, (manifest, folder) in recorded.items():
             name = slug(manifest.name) + (f"+{identity[:8]}" if uses[manifest.name] > 1 else "")
             shutil.copytree(folder, out / name, dirs_exist_ok=True)
@@ -120,8 +131,17 @@ def write_manifests(journal: Path, out: Path) -> dict[str, Path]:
     return dict(sorted(written.items()))
 
 
+def _is_recording(folder: Path) -> bool:
+    """One that has been given patches holds somebody's work."""
+    try:
+        text = (folder / FILE_NAME).read_text(errors="replace")
+    except OSError:
+        return False
+    return text.startswith(_HEADER) and not re.search(r"^\s*patches\s*=", text, re.M)
+
+
 def _format(manifest: Manifest) -> bytes:
     import tomli_w  # a server that is not being recorded never needs it
 
-    header = f"# Written by `kernelpkg record`. Build it with FlashInfer {manifest.version}.\n"
+    header = f"{_HEADER} Build it with FlashInfer {manifest.version}.\n"
     return (header + tomli_w.dumps(manifest.to_table())).encode()
