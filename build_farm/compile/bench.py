@@ -155,7 +155,7 @@ class Bench:
                 stdin=self._line,
                 stdout=printed,
                 stderr=printed,
-                start_new_session=True,
+                process_group=0,  # a session of its own would not inherit a low priority
             )
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = code = os.waitstatus_to_exitcode(status)

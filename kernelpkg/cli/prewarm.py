@@ -9,7 +9,7 @@ from kernelpkg.cli import options
 from kernelpkg.cli.outcome import Outcome, report, wants_of
 from kernelpkg.cli.supply import Supply
 from kernelpkg.errors import KernelpkgError
-from kernelpkg.runtime.job import Job
+from kernelpkg.runtime.job import Job, lower_session_priority
 from kernelpkg.settings import Settings, load_settings
 
 
@@ -43,8 +43,10 @@ def _run_job(job: Job, settings: Settings) -> None:
     with heartbeat.beating(job.claim, settings.timeout):
         try:
             supply = Supply(settings)
-            wants = [Outcome(*job.read_request())]
-            (outcome,) = supply.build(supply.download(wants), retry_failed=False)
+            (outcome,) = supply.download([Outcome(*job.read_request())])
+            if outcome.entry is None:
+                lower_session_priority()
+                (outcome,) = supply.build([outcome], retry_failed=False)
             if outcome.entry is None and outcome.error:
                 raise outcome.error
         except KernelpkgError as error:

@@ -13,6 +13,7 @@ which only one process can do, and that file is the attempt's heartbeat:
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -118,6 +119,19 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
             except (FileExistsError, FileNotFoundError):
                 continue  # another caller claimed it, or the job has just ended
     raise MissError(f"cannot start a background job in {folder}", "run `kernelpkg prewarm`")
+
+
+def lower_session_priority() -> None:
+    """Where Linux shares the CPU between sessions ("autogroups"), a process's niceness counts only
+    within its session. A job is alone in one, so that session needs the niceness too."""
+    for _ in range(_ATTEMPTS if os.getsid(0) == os.getpid() else 0):
+        try:
+            Path("/proc/self/autogroup").write_text(str(os.nice(0)))
+            return
+        except BlockingIOError:
+            time.sleep(0.1)  # the kernel allows ten changes a second, for all users together
+        except OSError:
+            return  # it has no autogroups
 
 
 def _request(wanted: Wanted, host: Host) -> Json:

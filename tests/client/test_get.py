@@ -56,7 +56,7 @@ def test_the_job_is_detached_and_outlives_its_caller(published, server, cache):
 
     (job,) = mentioning(cache)
     assert os.getsid(job) == job
-    assert os.getpriority(os.PRIO_PROCESS, job) > os.getpriority(os.PRIO_PROCESS, 0)
+    assert os.getpriority(os.PRIO_PROCESS, job) == min(os.nice(0) + 10, 19)
     assert not [fd for fd in Path(f"/proc/{job}/fd").iterdir() if "pipe:" in str(fd.readlink())]
     server.closing.set()
     eventually(lambda: entries(cache) and not mentioning(cache))

@@ -1,5 +1,6 @@
 """Builds that fail, race, are killed, or run out of memory or disk."""
 
+import os
 import re
 import signal
 from pathlib import Path
@@ -114,6 +115,14 @@ def test_sixteen_callers_and_three_commands_compile_once(scale, toolkit):
     for racer in racers:
         finish(racer)
     assert toolkit.compiles == 1
+
+
+@pytest.mark.skipif(not Path("/proc/self/autogroup").exists(), reason="needs autogroups")
+def test_a_background_compiler_is_in_a_session_of_low_priority(scale, toolkit, tmp_path):
+    toolkit.before_ptxas(f"(nice; cat /proc/self/autogroup) >{tmp_path}/priority")
+    finish(start("-c", "import kernelpkg, sys; assert kernelpkg.get(sys.argv[1]).wait(300)", scale))
+    of_process, *_, of_session = (tmp_path / "priority").read_text().split()
+    assert int(of_session) == int(of_process) == min(os.nice(0) + 10, 19)
 
 
 def test_eight_ranks_try_a_failing_build_once(scale, toolkit):
