@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import hypothesis
 import pytest
@@ -12,6 +13,11 @@ _UNTIMED = {"deadline": None, "suppress_health_check": list(hypothesis.HealthChe
 hypothesis.settings.register_profile("short", max_examples=60, derandomize=True, **_UNTIMED)
 hypothesis.settings.register_profile("long", max_examples=5000, **_UNTIMED)
 hypothesis.settings.load_profile("short")
+
+
+def pytest_configure():
+    # A shell's background jobs ignore Ctrl-C, and every process that they start inherits that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

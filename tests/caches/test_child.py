@@ -44,7 +44,7 @@ def test_the_hook_and_the_flags_reach_the_command():
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_is_passed_on_once(number):
-    process, _ = serve("run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process, _ = serve("run")
     process.send_signal(number)
     assert "cute-dsl: 0 seeded, 0 served, 1 compiled" in finish(process, 40 + number).stderr
     assert not os.listdir("tmpdir")
@@ -54,7 +54,6 @@ def test_ctrl_c_reaches_the_command_once_and_its_recording_is_kept():
     keyboard, terminal = pty.openpty()
 
     def take_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.setsid()
         os.close(os.open(os.ttyname(terminal), os.O_RDWR))
 
