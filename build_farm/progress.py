@@ -30,8 +30,9 @@ def showing_progress(scheduler: Scheduler, total: int) -> Iterator[Callable[[Res
         now, left = time.monotonic(), scheduler.seconds_left
         remaining = "preprocessing" if left is None else f"about {_clock(left)} left"
         jobs = sorted(scheduler.running, key=lambda job: job.started)
+        counts = f"{len(jobs)} running, {scheduler.waiting} waiting"
         return [
-            f"[{done}/{total}] {len(jobs)} running, {_clock(now - started)} elapsed, {remaining}",
+            f"[{done}/{total}] {counts}, {_clock(now - started)} elapsed, {remaining}",
             *(f"  {_clock(now - j.started)} {j.cell} {j.name}" for j in jobs[:_JOBS_SHOWN]),
         ]
 

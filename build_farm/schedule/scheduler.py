@@ -86,6 +86,10 @@ class Scheduler:
         return [job for load in self._loads for job in list(load.running.values())]
 
     @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
     def seconds_left(self) -> float | None:
         """None until every unit is preprocessed, since only then is the work known."""
         if self._preparing or not self._loads:

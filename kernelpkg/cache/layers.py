@@ -59,7 +59,7 @@ class Cache:
             raise HostError(
                 f"{problem}, nor is {self._temp.parent} ({error.strerror})", _USE_ANOTHER
             ) from None
-        log.warn_once(f"{problem}; using the temporary cache {self._temp}")
+        log.warn_once(f"{problem}; anything new goes to the temporary cache {self._temp}")
         return self._temp
 
     def folder(self, *segments: str) -> Path:

@@ -20,8 +20,10 @@ MARGIN = 0.01
 
 def capture_buckets(sizes: Iterable[int], limit: int | None = None) -> list[int]:
     """A server's CUDA-graph batch sizes: sorted, less the repeats and those above its limit."""
+    if not isinstance(sizes, Iterable):
+        raise InputError(f"{sizes!r} is not a list of batch sizes", "give one like [1, 2, 4, 8]")
     sizes = list(sizes)
-    for size in sizes:
+    for size in sizes if limit is None else (*sizes, limit):
         if not isinstance(size, numbers.Integral) or size < 1:
             raise InputError(f"{size!r} is not a batch size", "give whole numbers from 1 up")
     return sorted({int(size) for size in sizes if limit is None or size <= limit})

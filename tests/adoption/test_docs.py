@@ -50,6 +50,13 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_no_heading_is_repeated(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    headings = re.findall(r"^#+ .*", prose, re.M)
+    assert len(headings) == len(set(headings))
+
+
 def test_the_readme_lists_every_page():
     assert [p.name for p in PAGES if f"docs/{p.name}" not in (REPO / "README.md").read_text()] == []
 

@@ -32,7 +32,7 @@ def test_a_read_only_cache_hits_and_needs_no_other(listing, server, cache, temp)
 def test_with_no_writable_cache_a_miss_uses_a_private_one_and_says_so(listing, server, temp):
     env = {"KERNELPKG_CACHE": None, "HOME": "/proc/nobody", "XDG_CACHE_HOME": None}
     first = python(GET, env=env)
-    assert f"using the temporary cache {temp}" in first.stderr
+    assert f"anything new goes to the temporary cache {temp}" in first.stderr
     assert first.stdout.startswith(str(temp))
     assert stat.S_IMODE(temp.stat().st_mode) == 0o700
 

@@ -35,6 +35,10 @@ def test_buckets_are_sorted_without_repeats_or_sizes_above_the_limit():
     for bad in (0, 1.5, "4"):
         with pytest.raises(InputError, match="not a batch size"):
             tuning.capture_buckets([1, bad])
+        with pytest.raises(InputError, match="not a batch size"):
+            tuning.capture_buckets([1], bad)
+    with pytest.raises(InputError, match="not a list of batch sizes"):
+        tuning.capture_buckets(None)
 
 
 def test_the_default_stays_unless_it_is_clearly_beaten():
