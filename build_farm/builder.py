@@ -17,7 +17,7 @@ from build_farm.compile import nvcc, nvrtc
 from build_farm.compile.bench import Outcome, Task, with_real_paths
 from build_farm.compile.failure import Failure
 from build_farm.compile.link import Link, Linked
-from build_farm.compile.reads import merge
+from build_farm.compile.reads import interned, merge
 from build_farm.compile.unit import Code, Scan, Unit, units_of
 from build_farm.explain import explain
 from build_farm.schedule.history import Cost, History
@@ -140,8 +140,9 @@ class CellBuild:
             await asyncio.to_thread(self.checkout.check, scan.inputs)
             await asyncio.to_thread(store.keep_scan, key, scan)
             task = _Shelved(scan.compile, self._folder)
+        scan = scan._replace(inputs=interned(scan.inputs), compile=None)
         self._seen.append(scan.inputs)
-        return _Prepared(unit, scan._replace(compile=None), code, task)
+        return _Prepared(unit, scan, code, task)
 
     async def _compile(self, prepared: _Prepared) -> _Shelved[Code]:
         unit, scan, code, task = prepared

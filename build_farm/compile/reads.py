@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -100,6 +101,13 @@ def merge(many: Iterable[Inputs]) -> Inputs:
             for name in absent.names:
                 missed[name].update(absent.folders)
     return Inputs(dict(sorted(files.items())), _grouped(missed))
+
+
+def interned(inputs: Inputs) -> Inputs:
+    """The same, in a fraction of the memory: thousands of units name the same headers."""
+    files = {sys.intern(ref): sys.intern(digest) for ref, digest in inputs.files.items()}
+    absent = (Absent(*(tuple(map(sys.intern, texts)) for texts in item)) for item in inputs.absent)
+    return Inputs(files, tuple(absent))
 
 
 @functools.lru_cache(maxsize=1 << 15)

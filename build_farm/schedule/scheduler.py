@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from build_farm.compile.bench import Outcome
+from build_farm.compile.bench import Outcome, Usage
 from build_farm.schedule.history import Cost
 from build_farm.schedule.node import Node, NodeLostError, Work
 from kernelpkg import log
@@ -47,14 +47,17 @@ class Job:
 
 
 class Span(NamedTuple):
-    """One attempt at a job, for the trace."""
+    """One attempt at a job, for the trace. It outlives the job, so it holds none of its data."""
 
-    job: Job
+    cell: str
+    name: str
+    stage: Stage
     node: str
     lane: int
     start: float
     end: float
-    outcome: Outcome | None
+    result: str = "interrupted"
+    usage: Usage | None = None
 
 
 @dataclass(eq=False)
@@ -146,9 +149,12 @@ class Scheduler:
                 log.warn(f"lost {load.node.name} ({error}); its units go to the other nodes")
         finally:
             del load.running[lane]
-            self.spans.append(
-                Span(job, load.node.name, lane, job.started, time.monotonic(), outcome)
-            )
+            where, when = (load.node.name, lane), (job.started, time.monotonic())
+            span = Span(job.cell, job.name, job.stage, *where, *when)
+            if outcome:
+                result = outcome.failure.kind if outcome.failure else "ok"
+                span = span._replace(result=result, usage=outcome.usage)
+            self.spans.append(span)
             self._wake()
         return outcome
 

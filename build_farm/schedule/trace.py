@@ -14,21 +14,20 @@ def trace_of(spans: Sequence[Span]) -> Json:
         {"ph": "M", "name": "process_name", "pid": number, "args": {"name": name}}
         for name, number in nodes.items()
     ]
-    for job, node, lane, start, end, outcome in sorted(spans, key=lambda span: span.start):
-        details: Json = {"cell": job.cell, "source": job.name, "result": "interrupted"}
-        if outcome:
-            details["result"] = outcome.failure.kind if outcome.failure else "ok"
-            details["cpu_seconds"] = round(outcome.usage.cpu_seconds, 3)
-            details["memory"] = outcome.usage.memory
+    for span in sorted(spans, key=lambda span: span.start):
+        details: Json = {"cell": span.cell, "source": span.name, "result": span.result}
+        if span.usage:
+            details["cpu_seconds"] = round(span.usage.cpu_seconds, 3)
+            details["memory"] = span.usage.memory
         events.append(
             {
                 "ph": "X",
-                "name": f"{job.stage.name.lower()} {job.name.rpartition('/')[2]}",
-                "cat": job.stage.name.lower(),
-                "pid": nodes[node],
-                "tid": lane + 1,
-                "ts": round((start - origin) * 1e6),
-                "dur": int((end - start) * 1e6),
+                "name": f"{span.stage.name.lower()} {span.name.rpartition('/')[2]}",
+                "cat": span.stage.name.lower(),
+                "pid": nodes[span.node],
+                "tid": span.lane + 1,
+                "ts": round((span.start - origin) * 1e6),
+                "dur": int((span.end - span.start) * 1e6),
                 "args": details,
             }
         )

@@ -1,8 +1,10 @@
 """The order of work, and the limits that it keeps to."""
 
 import asyncio
+import gc
 import signal
 import threading
+import weakref
 
 import pytest
 
@@ -59,6 +61,20 @@ def test_longest_first_within_the_memory_and_an_oversized_job_still_runs():
     node = Machine(cpus=3, memory=10)
     run([node], a=(1, 2, NEW), b=(9, 6, NEW), c=(8, 6, NEW), d=(7, 2, NEW), e=(2, 99, NEW))
     assert node.crowds == ["b", "bd", "abd", "c", "e"]
+
+
+def test_a_finished_job_leaves_its_span_and_none_of_its_data():
+    class Text(str):
+        pass
+
+    def job(text):
+        return Job("", "unit", Stage.COMPILE, NEW.identity, Cost(1, 1), lambda _: text, text)
+
+    scheduler = Scheduler([Machine(cpus=1, memory=9)])
+    text = weakref.ref(asyncio.run(scheduler.run(job(Text("megabytes of it")))).value)
+    gc.collect()
+    assert text() is None
+    assert [(span.name, span.result) for span in scheduler.spans] == [("unit", "ok")]
 
 
 def test_each_retry_halves_the_company():
