@@ -41,14 +41,15 @@ def discard(layer: Path, path: Path) -> None:
 
 
 def sweep(layer: Path) -> None:
-    """Remove what killed processes left behind."""
+    """Remove what killed processes left behind. Only for another machine's does age decide."""
     for name in list_folder(layer / "tmp"):
         if not re.fullmatch(r"[0-9a-f]{12}-[0-9]+-[0-9a-f]{16}", name):
             continue  # the cache may have been put in a folder with a tmp of its own
         path = layer / "tmp" / name
         with suppress(OSError):
-            old = time.time() - path.lstat().st_ctime > _ABANDONED_AFTER
-            if old or is_gone(name.rpartition("-")[0]):
+            is_old = time.time() - path.lstat().st_ctime > _ABANDONED_AFTER
+            is_ours = name.startswith(_pid_space())
+            if is_gone(name.rpartition("-")[0]) if is_ours else is_old:
                 discard(layer, path)
 
 

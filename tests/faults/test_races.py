@@ -3,7 +3,10 @@ import subprocess
 
 import pytest
 
+from kernelpkg.cache import scratch
 from kernelpkg.cache.install import damage_of
+from kernelpkg.cache.layers import Cache
+from kernelpkg.settings import load_settings
 from tests.support import flock
 from tests.support import server as faults
 from tests.support.bundles import entries, publish, write_module
@@ -105,3 +108,13 @@ def test_gc_and_repair_spare_a_process_that_has_a_file_mapped(listing, server, c
     assert not entries(cache)
     print(file=server_process.stdin, flush=True)
     finish(server_process)
+
+
+def test_a_build_that_has_run_for_days_keeps_its_folder(cache, monkeypatch):
+    with scratch.scratch(Cache(load_settings())) as folder:
+        (elsewhere := cache / "tmp" / f"{'0' * 12}-1-{'0' * 16}").mkdir()
+        scratch.sweep(cache)
+        assert elsewhere.exists()
+        monkeypatch.setattr(scratch, "_ABANDONED_AFTER", -1)
+        scratch.sweep(cache)
+        assert folder.exists() and not elsewhere.exists()
