@@ -11,7 +11,7 @@ from kernelpkg.ops import sparse_fallback
 from kernelpkg.ops.builtin import Builtin
 from kernelpkg.ops.sparse_fallback import MAX_GROUP_SIZE, Tables, most_groups
 from kernelpkg.ops.tensors import MAX_SHARED_BYTES, WARP, as_indices, ceil_div
-from kernelpkg.runtime.launcher import Launch
+from kernelpkg.runtime.shortcut import Launch
 
 MAX_CONTEXT = 2**27  # tokens; a block's number and a query's then fit in one int32
 WARPS_TO_FILL_A_GPU = 8192  # few groups get large blocks, because then only latency counts
@@ -108,7 +108,8 @@ def _plan(device: int, *numbers: int) -> tuple[Launch, int, int, tuple[int, ...]
         return None
     most_warps = min(max(WARPS_TO_FILL_A_GPU // groups, MAX_GROUP_SIZE), 32)
     team = WARP * min(selections // WARP + 1, most_warps // group_size)
-    kernel = _op.kernel("sparse_metadata", device).overlapping
+    loads = 1 if team >= selections else 4
+    kernel = _op.kernel(f"sparse_metadata_x{loads}", device).overlapping
     return kernel[groups, group_size * team, shared_bytes], groups, capacity, numbers
 
 

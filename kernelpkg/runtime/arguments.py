@@ -3,7 +3,7 @@
 import numbers
 import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +11,6 @@ from torch import Tensor
 from kernelpkg.errors import LaunchError
 from kernelpkg.model.signature import TYPE_CODES, Param, Signature, format_signature
 from kernelpkg.runtime.driver import SLOT, Shape
-
-Reader = Callable[..., tuple[int | None, tuple[object, ...]]]
 
 _MOST_BLOCKS = 2**31 - 1
 _MOST_BLOCKS_YZ = 65535
@@ -26,45 +24,6 @@ _LIMITS = {
 }
 _PADDING = {1: (1, 1), 2: (1,), 3: ()}
 _HOW_TO_LAUNCH = "write kernel[grid, block](...) or kernel[grid, block, shared_bytes](...)"
-
-
-# A loop over the arguments would cost a third of a launch, so each signature gets its own code.
-_READ = """
-def read({names}):
-    if not ({types_are_known}):
-        raise TypeError
-    device = None
-    {pointers}
-    return device, ({names})
-"""
-_READ_POINTER = """
-    if {name} is None:
-        {name} = 0
-    else:
-        here = {name}.get_device()
-        if device is not None and here != device:
-            raise TypeError
-        device, {name} = here, {name}.data_ptr()
-"""
-
-
-def reader(signature: Signature, known: Sequence[set[type]]) -> Reader:
-    """A function from a launch's arguments to their device, if any, and their values.
-
-    It raises a bare TypeError for a wrong count, for tensors on two devices, and for a type that is
-    not `known` for its position. The checks below find the words.
-    """
-    names = [f"argument{at}" for at in range(len(signature))]
-    pointers = [name for name, param in zip(names, signature, strict=True) if param.type == "ptr"]
-    source = _READ.format(
-        names="".join(f"{name}, " for name in names),
-        types_are_known=" and ".join(f"type({name}) in {name}_types" for name in names) or "True",
-        pointers="".join(_READ_POINTER.format(name=name) for name in pointers),
-    )
-    scope: dict[str, Any] = {f"{n}_types": types for n, types in zip(names, known, strict=True)}
-    exec(source, scope)  # none of the manifest's text is in it
-    read: Reader = scope["read"]
-    return read
 
 
 def packer(signature: Signature, more: str = "") -> struct.Struct:
@@ -110,6 +69,11 @@ def check_values(name: str, signature: Signature, arguments: Sequence[Any]) -> N
             tensor.data_ptr()
         except RuntimeError:
             raise _refusal(name, signature, param, "needs a dense tensor") from None
+
+
+def plain_values(arguments: Sequence[object]) -> list[object]:
+    """Checked arguments, with addresses in place of tensors and of None."""
+    return [a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in arguments]
 
 
 def plain_shape(index: Any) -> Shape | None:

@@ -7,7 +7,7 @@ spares converting a dozen Python objects each time.
 import ctypes
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,26 +66,27 @@ class Function:
         overlap = overlap and torch.cuda.get_device_capability(device) >= _FIRST_WITH_OVERLAP
         self._attributes: int = _overlap_attribute().getPtr() if overlap else 0
         self._handle = handle
-        self._device = device
-        self._idle: list[Frame] = []  # a launch takes one out, so no two threads share one
-        self._stream = torch._C._cuda_getCurrentRawStream  # the public way costs a launch's time
+        self.idle: list[Frame] = []  # a launch takes one out, so no two threads share one
+        # torch's current stream. The public way to ask costs as much as a launch.
+        self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, device)
         # Through cuda-bindings, this one would make an object for the context at every launch.
         self._get_context = ctypes.PyDLL("libcuda.so.1").cuCtxGetCurrent
 
-    def launch(self, pack_into: Any, values: Sequence[object], shape: bytes) -> int:
-        """Queue it on torch's current stream. Returns the driver's status, which is 0 if good."""
+    def take_frame(self, count: int) -> Frame:
         try:
-            frame = self._idle.pop()
+            return self.idle.pop()
         except IndexError:
-            frame = Frame(len(values), self._attributes)
-        pack_into(frame.memory, 0, *values, shape, self._stream(self._device))
+            return Frame(count, self._attributes)
+
+    def launch(self, frame: Frame) -> int:
+        """Queue a packed frame, which is then idle. Returns the driver's status, 0 if good."""
         self._get_context(frame.context)
         if frame.context[0] == self._context:
             status: int = cuda.cuLaunchKernelEx(frame.config, self._handle, frame.params, 0)[0]
         else:
             with _current(self._context):  # another device is current, or the thread is new
                 status = cuda.cuLaunchKernelEx(frame.config, self._handle, frame.params, 0)[0]
-        self._idle.append(frame)
+        self.idle.append(frame)
         return status
 
 

@@ -1,15 +1,12 @@
 """`module.kernels.NAME[grid, block](*arguments)`.
 
-A launch costs a few microseconds of host time, so its path does as little as it can: shapes are
-remembered, each type is checked once, `struct` checks the ranges as it packs, and
-the reason for a failure is worked out only after it.
+The first call with each kind of arguments is checked here, in full. Later ones take the short way.
 """
 
 import functools
-import struct
-from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kernelpkg.errors import InputError, LaunchError
@@ -22,12 +19,11 @@ from kernelpkg.runtime.arguments import (
     check_values,
     packer,
     plain_shape,
-    reader,
+    plain_values,
     shape_of,
 )
 from kernelpkg.runtime.driver import SHAPE, SHAPE_AND_STREAM, Function, Shape
-
-Launch = Callable[..., None]
+from kernelpkg.runtime.shortcut import Launch, binder
 
 _MOST_REMEMBERED = 256  # shapes for each kernel
 
@@ -68,10 +64,12 @@ class Kernel:
         self._name = name
         self._overlap = overlap
         self._signature = acquisition.require().bundle.kernels[name].params
-        self._pack = packer(self._signature, SHAPE_AND_STREAM).pack_into
         self._types: list[set[type]] = [set() for _ in self._signature]
-        self._read = reader(self._signature, self._types)
-        self._functions: dict[int | None, Function] = {}
+        self._functions: dict[int, Function] = {}
+        self._pack_into = packer(self._signature, SHAPE_AND_STREAM).pack_into
+        self._short_way = binder(
+            self._signature, self._types, self._functions, self._long_way, self._failure
+        )
         self._launches: dict[object, Launch] = {}
         self._number = launch_op.register(self)
         self.overlapping: Kernel = self if overlap else Kernel(acquisition, name, overlap=True)
@@ -99,31 +97,17 @@ class Kernel:
         if not plain and launch_op.is_symbolic(index):
             return functools.partial(launch_op.record, self._number, index)
         shape = plain or shape_of(self._name, index)
-        packed = SHAPE.pack(*shape) if shape[0] and shape[1] and shape[2] else b""
-        launch = functools.partial(self._launch, shape, packed)
+        if _is_empty(shape):
+            return functools.partial(self._long_way, shape)
+        launch = self._short_way(shape, SHAPE.pack(*shape))
         if plain and type(index) is tuple:
             if len(self._launches) >= _MOST_REMEMBERED:
                 self._launches.clear()
             self._launches[index] = launch
         return launch
 
-    def _launch(self, shape: Shape, packed: bytes, *arguments: Any) -> None:
-        """`packed` is the shape as the driver takes it, or empty for an empty grid."""
-        if packed and not is_dynamo_compiling():
-            try:
-                device, values = self._read(*arguments)
-                function = self._functions[device]
-                status = function.launch(self._pack, values, packed)
-            except (TypeError, KeyError, OverflowError, RuntimeError, struct.error):
-                pass  # something is new or wrong, and nothing was launched
-            else:
-                if status:
-                    raise self._failure(function, shape, status)
-                return
-        self._check_and_launch(shape, packed, arguments)
-
-    def _check_and_launch(self, shape: Shape, packed: bytes, arguments: Sequence[Any]) -> None:
-        """The long way, which also learns what the short way needs."""
+    def _long_way(self, shape: Shape, *arguments: Any) -> None:
+        """Checks everything, and learns what the short way needs."""
         if is_dynamo_compiling() or launch_op.is_symbolic(arguments):
             launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
             return
@@ -131,14 +115,18 @@ class Kernel:
         check_values(self._name, self._signature, arguments)
         for types, argument in zip(self._types, arguments, strict=True):
             types.add(type(argument))
-        device, values = self._read(*arguments)
-        if device is None:
-            device = driver.current_device()
+        tensor = next((a for a in arguments if isinstance(a, Tensor)), None)
+        device = driver.current_device() if tensor is None else tensor.get_device()
         if device not in self._functions:
             acquisition = self._acquisition.on_device(device)
             self._functions[device] = load_kernel(acquisition, self._name, device, self._overlap)
+        if _is_empty(shape):
+            return
         function = self._functions[device]
-        if packed and (status := function.launch(self._pack, values, packed)):
+        frame = function.take_frame(len(arguments))
+        values = plain_values(arguments)
+        self._pack_into(frame.memory, 0, *values, SHAPE.pack(*shape), function.stream())
+        if status := function.launch(frame):
             raise self._failure(function, shape, status)
 
     def _failure(self, function: Function, shape: Shape, status: int) -> LaunchError:
@@ -153,6 +141,10 @@ class Kernel:
             f"{driver.explain(status)}",
             hint,
         )
+
+
+def _is_empty(shape: Shape) -> bool:
+    return not (shape[0] and shape[1] and shape[2])
 
 
 def load_kernel(

@@ -21,6 +21,7 @@ class Module:
 
     def __init__(self, acquisition: Acquisition) -> None:
         self._acquisition = acquisition
+        self._kernels: Any = None
 
     def __repr__(self) -> str:
         return f"<kernelpkg.Module {self.name}: {self.state}>"
@@ -55,15 +56,15 @@ class Module:
     def kernels(self) -> "Kernels":
         """A `cubin` module's kernels: `module.kernels.NAME[grid, block](*arguments)`."""
         self._bind_kernels()
-        return self._kernels
+        return self._kernels  # type: ignore[no-any-return]
 
     @torch_state.untraced
     def _bind_kernels(self) -> None:
         """A cached property in effect, but one that `torch.compile` can see through."""
-        if "_kernels" not in vars(self):
+        if self._kernels is None:
             from kernelpkg.runtime.launcher import Kernels  # brings torch and the CUDA driver
 
-            self._kernels: Kernels = Kernels(self._acquisition)
+            self._kernels = Kernels(self._acquisition)
 
     def load(self) -> Any:
         """A `library` module, as a `tvm_ffi.Module`."""

@@ -23,12 +23,13 @@ def add(module, x, amount):
 def test_every_type_arrives(probes):
     out = torch.zeros(8, dtype=torch.int64, device="cuda")
     echo = probes.kernels.echo[1, 1]
-    echo(out, None, True, -(2**31), 0.25, 2**32 - 1, -1.5, -(2**63), 2**64 - 2)
-    assert out.tolist() == [-1, 1, -(2**31), 1, 2**32 - 1, -6, -(2**63), -2]
     seven = torch.tensor([0, 7], device="cuda")[1:]
-    echo(out, seven, np.False_, np.int16(3), 2, True, np.float32(0.5), 5, 6)
-    assert out.tolist() == [7, 0, 3, 8, 1, 2, 5, 6]
-    probes.kernels.nothing[1, 1]()
+    for _way in ("long", "short"):
+        echo(out, None, True, -(2**31), 0.25, 2**32 - 1, -1.5, -(2**63), 2**64 - 2)
+        assert out.tolist() == [-1, 1, -(2**31), 1, 2**32 - 1, -6, -(2**63), -2]
+        echo(out, seven, np.False_, np.int16(3), 2, True, np.float32(0.5), 5, 6)
+        assert out.tolist() == [7, 0, 3, 8, 1, 2, 5, 6]
+        probes.kernels.nothing[1, 1]()
     torch.cuda.synchronize()
 
 
@@ -55,6 +56,8 @@ def test_shared_memory_above_48_kb_and_the_limits_of_a_kernel(probes):
         probes.kernels.reverse[1, 256, 4](x.to_sparse(), y, 1)
     with pytest.raises(LaunchError, match="cannot hold 2147483648"):
         probes.kernels.reverse[1, 256, 4](x, y, 2**31)
+    with pytest.raises(LaunchError, match="takes 3 arguments, and was given 4"):
+        probes.kernels.reverse[1, 256, 4](x, y, 1, 1)
     assert torch.equal(add(probes, x, 1), x + 1)
 
 

@@ -1,0 +1,86 @@
+"""The short way to launch, for a call that is like one that has been checked before.
+
+Loops over the arguments, and calls that pass them on, would cost more than the driver does. So each
+signature gets a function of its own, which reads and packs its arguments by name. Whatever is new
+or wrong goes the long way, before anything is launched.
+"""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from kernelpkg.errors import LaunchError
+from kernelpkg.model.signature import Signature
+from kernelpkg.runtime.arguments import packer
+from kernelpkg.runtime.driver import SHAPE_AND_STREAM, Function, Shape
+
+Launch = Callable[..., None]
+
+_BIND = """
+def bind(shape, packed_shape):
+    def launch(*arguments):
+        if not is_dynamo_compiling():
+            try:
+                [{names}] = arguments
+                if not ({types_are_known}):
+                    raise TypeError
+                device = None
+                {pointers}
+                function = functions[device]
+                frame = function.idle.pop()
+                pack_into(frame.memory, 0, {names}packed_shape, function.stream())
+            except NEW_OR_WRONG:
+                pass
+            else:
+                if status := function.launch(frame):
+                    raise failure(function, shape, status)
+                return
+        long_way(shape, *arguments)
+
+    return launch
+"""
+_POINTER = """
+                if {name} is None:
+                    {name} = 0
+                else:
+                    here = {name}.get_device()
+                    if device is not None and here != device:
+                        raise ValueError
+                    device, {name} = here, {name}.data_ptr()
+"""
+_NEW_OR_WRONG = TypeError, ValueError, LookupError, OverflowError, RuntimeError, struct.error
+
+
+def binder(
+    signature: Signature,
+    known: Sequence[set[type]],
+    functions: Mapping[int, Function],
+    long_way: Launch,
+    failure: Callable[[Function, Shape, int], LaunchError],
+) -> Callable[[Shape, bytes], Launch]:
+    """A function from a shape, and that shape as the driver takes it, to a launch.
+
+    The long way fills in `known`, the types that each position has taken, and `functions`, the
+    kernel on each device.
+    """
+    names = [f"argument{at}" for at in range(len(signature))]
+    pointers = [name for name, param in zip(names, signature, strict=True) if param.type == "ptr"]
+    source = _BIND.format(
+        names="".join(f"{name}, " for name in names),
+        types_are_known=" and ".join(f"type({name}) in {name}_types" for name in names) or "True",
+        pointers="".join(_POINTER.format(name=name) for name in pointers),
+    )
+    scope: dict[str, Any] = {
+        **{f"{name}_types": types for name, types in zip(names, known, strict=True)},
+        "is_dynamo_compiling": is_dynamo_compiling,
+        "pack_into": packer(signature, SHAPE_AND_STREAM).pack_into,
+        "functions": functions,
+        "long_way": long_way,
+        "failure": failure,
+        "NEW_OR_WRONG": _NEW_OR_WRONG,
+    }
+    exec(source, scope)  # none of the manifest's text is in it
+    bind: Callable[[Shape, bytes], Launch] = scope["bind"]
+    return bind
