@@ -18,7 +18,7 @@ install() {
   stamp=.venv/installed-$(cat pyproject.toml tests/requirements.txt <(echo "$@") | sha256sum | cut -c-16)
   if [ ! -e "$stamp" ]; then
     echo "pip install $*" >&2
-    pip install --quiet "$@"
+    pip install --quiet --no-compile "$@"  # little of torch and Ray is ever imported
     touch "$stamp"
   fi
 }

@@ -47,6 +47,7 @@ def cluster(tmp_path, monkeypatch):
         yield process, address, kits
 
 
+@pytest.mark.slow
 def test_a_matrix_survives_a_killed_node_and_equals_a_local_build(cluster, tmp_path):
     process, address, (head, second) = cluster
     top = tmp_path / "driver" / "modules"

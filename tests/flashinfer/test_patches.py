@@ -46,7 +46,7 @@ def test_a_patch_rebuilds_just_the_modules_that_read_it(tiny_cached, tmp_path, c
     assert (len(bundles(cache, "tiny")), len(bundles(cache, "bystander"))) == (2, 1)
 
 
-@pytest.mark.parametrize("version", [OLD, CURRENT])
+@pytest.mark.parametrize("version", [pytest.param(OLD, marks=pytest.mark.slow), CURRENT])
 def test_a_jit_cache_wheel_never_stands_in_for_patched_sources(
     version, tiny_cached, tmp_path, cache
 ):
