@@ -41,15 +41,13 @@ def discard(layer: Path, path: Path) -> None:
 
 
 def sweep(layer: Path) -> None:
-    """Remove what killed processes left behind. Only for another machine's does age decide."""
+    """Remove what killed processes left behind."""
     for name in list_folder(layer / "tmp"):
         if not re.fullmatch(r"[0-9a-f]{12}-[0-9]+-[0-9a-f]{16}", name):
             continue  # the cache may have been put in a folder with a tmp of its own
         path = layer / "tmp" / name
         with suppress(OSError):
-            is_old = time.time() - path.lstat().st_ctime > _ABANDONED_AFTER
-            is_ours = name.startswith(_pid_space())
-            if is_gone(name.rpartition("-")[0]) if is_ours else is_old:
+            if _is_abandoned(path):
                 discard(layer, path)
 
 
@@ -70,6 +68,13 @@ def is_gone(process: str) -> bool:
         return True
     except (OSError, OverflowError):
         return False
+
+
+def _is_abandoned(path: Path) -> bool:
+    """A build may take days, so age decides only where its process cannot be seen."""
+    if path.name.startswith(_pid_space()):
+        return is_gone(path.name.rpartition("-")[0])
+    return time.time() - path.lstat().st_ctime > _ABANDONED_AFTER
 
 
 def _new_path(layer: Path) -> Path:

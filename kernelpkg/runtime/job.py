@@ -124,7 +124,9 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
 def lower_session_priority() -> None:
     """Where Linux shares the CPU between sessions ("autogroups"), a process's niceness counts only
     within its session. A job is alone in one, so that session needs the niceness too."""
-    for _ in range(_ATTEMPTS if os.getsid(0) == os.getpid() else 0):
+    if os.getsid(0) != os.getpid():
+        return  # started by hand, in somebody else's session
+    for _ in range(_ATTEMPTS):
         try:
             Path("/proc/self/autogroup").write_text(str(os.nice(0)))
             return
