@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelpkg.errors import KernelpkgError
-from kernelpkg.facts import package_folder
+from kernelpkg.host.facts import package_folder
 from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.sources.find import find
 from kernelpkg.sources.local import Sources

@@ -61,7 +61,7 @@ def warm_hit() -> Figures:
     """From FlashInfer's spec to a verified entry, beside a bare SHA-256 of the same files."""
     import flashinfer
 
-    from kernelpkg.integrations.flashinfer.serve import Request
+    from kernelpkg.adapters.flashinfer.serve import Request
 
     opened: list[str] = []
     spec = flashinfer.jit.topk.gen_topk_module()
@@ -134,8 +134,8 @@ def measure(scratch: Path, step: str, **variables: object) -> Figures:
 
 
 def compare(scratch: Path, registry: Path | None, peer: float | None, runs: int) -> None:
-    from kernelpkg import probe
-    from kernelpkg.integrations.flashinfer.journal import hook_environment
+    from kernelpkg.host import probe
+    from kernelpkg.runtime.journal import hook_environment
 
     gpus = probe.visible_gpus()
     arch = gpus[0].arch if gpus else "9.0"

@@ -18,7 +18,7 @@ from kernelpkg.model.host import Target
 from kernelpkg.model.index import Index, Listing
 from kernelpkg.model.lockfile import Pin, format_lock, parse_lock
 from kernelpkg.model.manifest import parse_manifest
-from kernelpkg.model.typed import parse_toml
+from kernelpkg.model.user_toml import parse_toml
 from kernelpkg.registry.trust import open_envelope, sign
 from tests.support.bundles import publish, write_module
 from tests.support.server import serving

@@ -20,7 +20,7 @@ IMPORTS = {
     "import kernelpkg and a hit": "import kernelpkg; assert kernelpkg.get('topk').ready",
 }
 MISS = TIMED.format("import kernelpkg", "assert kernelpkg.get('topk').state == 'pending'")
-PROBE = TIMED.format("from kernelpkg import probe", "gpus = probe.visible_gpus()")
+PROBE = TIMED.format("from kernelpkg.host import probe", "gpus = probe.visible_gpus()")
 
 
 def main() -> None:

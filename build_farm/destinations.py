@@ -11,9 +11,9 @@ from kernelpkg.cache.install import install
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.errors import BuildError, FormatError
 from kernelpkg.files import list_folder
+from kernelpkg.host.probe import host_of
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Target, why_not
-from kernelpkg.probe import host_of
 
 if TYPE_CHECKING:
     from build_farm.publish import Publisher

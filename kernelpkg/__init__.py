@@ -1,7 +1,7 @@
 """A package manager for GPU kernels."""
 
+from kernelpkg.adapters.flashinfer import serve_flashinfer
 from kernelpkg.errors import KernelpkgError
-from kernelpkg.integrations.flashinfer import serve_flashinfer
 from kernelpkg.runtime.agree import agree
 from kernelpkg.runtime.module import Module, get
 from kernelpkg.runtime.switch import Switch, switch

@@ -10,7 +10,7 @@ import platformdirs
 
 from kernelpkg.errors import InputError
 from kernelpkg.files import read_users_file
-from kernelpkg.model import limits, typed
+from kernelpkg.model import limits, user_toml
 from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cuda
 
 _PREFIX = "KERNELPKG_"
@@ -100,10 +100,10 @@ def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:
         return {}
     data = read_users_file(path, limits.SETTINGS_BYTES)
     try:
-        table = typed.parse_toml(data, is_secret=True)
+        table = user_toml.parse_toml(data, is_secret=True)
         if "flashinfer" in table:
             raise InputError("flashinfer cannot be set in a file", f"set {_PREFIX}FLASHINFER=1")
-        typed.check_keys(table, [f for f in Settings._fields if f not in _ENVIRONMENT_ONLY])
+        user_toml.check_keys(table, [f for f in Settings._fields if f not in _ENVIRONMENT_ONLY])
         return {k: _parse(k, v, k, path.parent) for k, v in table.items() if v not in ("", [])}
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint) from None
@@ -114,7 +114,7 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
     value = list(value) if type(value) is tuple else value
 
     def items(separator: str) -> list[str]:
-        parts = (p for text in typed.texts_of(value, origin) for p in re.split(separator, text))
+        parts = (p for text in user_toml.texts_of(value, origin) for p in re.split(separator, text))
         return [part.strip() for part in parts if part.strip()]
 
     def path(text: str) -> Path:
@@ -122,7 +122,7 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
 
     match field:
         case "cache" | "lock" | "ca_bundle" | "journal" | "tuning_folder":
-            return path(typed.text_of(value, origin))
+            return path(user_toml.text_of(value, origin))
         case "path":
             return tuple(map(path, items(":")))
         case "registry":
@@ -134,18 +134,18 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
                 raise InputError(f"{origin} needs a host for each token", "write HOST=TOKEN")
             return tuple(items(","))
         case "on_miss":
-            return typed.choice_of(value, origin, ("background", "wait", "error"))
+            return user_toml.choice_of(value, origin, ("background", "wait", "error"))
         case "offline" | "allow_unsigned" | "flashinfer" | "shipped_tuning":
-            return typed.boolean_of(value, origin)
+            return user_toml.boolean_of(value, origin)
         case "timeout":
-            return _seconds(typed.text_of(value, origin), origin)
+            return _seconds(user_toml.text_of(value, origin), origin)
         case "arch" | "cuda":
-            texts = typed.texts_of(value, origin)
+            texts = user_toml.texts_of(value, origin)
             try:
                 return parse_archs(texts) if field == "arch" else parse_cuda(" ".join(texts))
             except InputError as error:
                 raise InputError(f"{origin}: {error.message}", error.hint) from None
-    return typed.text_of(value, origin)
+    return user_toml.text_of(value, origin)
 
 
 def _rejoined(pieces: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ import signal
 import hypothesis
 import pytest
 
-from kernelpkg import probe
+from kernelpkg.host import probe
 from tests.support.program import REPO
 from tests.support.server import serving
 

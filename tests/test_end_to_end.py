@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelpkg import probe
+from kernelpkg.host import probe
 from tests.support.program import REPO, finish, kernelpkg, start
 
 

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from kernelpkg.errors import BuildError
-from kernelpkg.model import typed
+from kernelpkg.model import user_toml
 from kernelpkg.model.codec import Json
 from kernelpkg.model.signature import TYPE_CODES, Signature, format_signature
 
@@ -100,7 +100,7 @@ def _fits(declared: str, compiled: str) -> bool:
 def _not_compiled(name: str, symbols: list[str]) -> BuildError:
     plain = [symbol for symbol in symbols if not symbol.startswith("_Z")]
     if plain and not any(f"{len(name)}{name}" in symbol for symbol in symbols):
-        hint = typed.nearest(name, plain)
+        hint = user_toml.nearest(name, plain)
     else:
         hint = f'define it as `extern "C" __global__ void {name}(...)`'
     return BuildError(f"the manifest declares the kernel {name}, which was not compiled", hint)

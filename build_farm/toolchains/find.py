@@ -14,9 +14,9 @@ from pathlib import Path
 from build_farm.toolchains.components import COMPONENTS
 from build_farm.toolchains.inspect import Inspector
 from build_farm.toolchains.toolchain import Need, Toolchain, verdicts
-from kernelpkg import facts
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import HostError
+from kernelpkg.host import facts
 from kernelpkg.model.host import Host, version_tuple
 
 INSTALLED = "toolchains"  # the folder of a cache layer that `toolchain install` fills

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg import log
-from kernelpkg.cache import seen
+from kernelpkg.cache import index_state
 from kernelpkg.cache.entry import Entry, open_entry
 from kernelpkg.cache.labels import read_label
 from kernelpkg.cache.layers import Cache, bundles_folder
@@ -61,13 +61,13 @@ def look_up(
         if missing := entry.bundle.parts_for([host.arch]) - entry.parts:
             return f"lacks the files for {', '.join(sorted(map(str, missing)))}"
         try:
-            yanked = yanks() if yanks else seen.yanks(cache, wanted.name)
+            yanked = yanks() if yanks else index_state.yanks(cache, wanted.name)
         except FormatError as error:
             if pins is None:
                 return error.message
             yanked = ()
         return _first_fault(
-            entry, lambda: object_to(entry.bundle, wanted, host, yanked, pins is not None)
+            entry, lambda: rejection_reason(entry.bundle, wanted, host, yanked, pins is not None)
         )
 
     chosen, trace = resolve(host, map(_candidate, entries.values()), objection, known)
@@ -76,7 +76,7 @@ def look_up(
     return Lookup(None, (*trace, *unreadable) or _other_recipes(cache, wanted))
 
 
-def object_to(
+def rejection_reason(
     bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection[Yank], locked: bool
 ) -> str | None:
     """Why a bundle that `host` can run is still not the one wanted, be it cached or published."""

@@ -21,9 +21,9 @@ from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, plain, print_table
 from kernelpkg.errors import InputError, KernelpkgError
 from kernelpkg.files import writing_to
+from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.arch import parse_archs, parse_cudas
 from kernelpkg.model.names import check_version
-from kernelpkg.probe import find_hosts
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import find_all
 
@@ -118,8 +118,8 @@ def command(
         plan = make_plan(matrix, toolchains, destination)
         cells = [item for item in plan if isinstance(item, Cell)]
         farm = Farm(cache, nodes, destination)
-        outcomes = map(_foresee, cells) if dry_run else iter(_build(farm, cells, trace))
-        results = [next(outcomes) if isinstance(item, Cell) else item for item in plan]
+        statuses = map(_foresee, cells) if dry_run else iter(_build(farm, cells, trace))
+        results = [next(statuses) if isinstance(item, Cell) else item for item in plan]
     if not as_json:
         _print(results)
     errors = [result.error for result in results if result.error]

@@ -7,14 +7,14 @@ import click
 
 import kernelpkg
 from build_farm.toolchains.find import survey
-from kernelpkg import facts
 from kernelpkg.cache.layers import Cache, walk_entries
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, print_table
 from kernelpkg.errors import HostError, KernelpkgError
+from kernelpkg.host import facts
+from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.host import Host
 from kernelpkg.model.sizes import format_size
-from kernelpkg.probe import find_hosts
 from kernelpkg.registry import open_registry
 from kernelpkg.settings import Settings, config_file, load_settings
 from kernelpkg.sources.find import read_pins

@@ -3,9 +3,9 @@ from typing import Any
 import click
 
 from kernelpkg.cli import options
-from kernelpkg.cli.outcome import report, wants_of
-from kernelpkg.cli.supply import Supply
+from kernelpkg.cli.supplying import new_supply, report
 from kernelpkg.settings import load_settings
+from kernelpkg.supply.status import wants_of
 
 
 @click.command("download-kernels")
@@ -24,4 +24,4 @@ def command(modules: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any
       kernelpkg download-kernels --lock kernelpkg.lock --arch 9.0 --cuda 13.0
     """
     settings = load_settings(**flags)
-    report(Supply(settings, dry_run).download(wants_of(modules, settings)), as_json)
+    report(new_supply(settings, dry_run).download(wants_of(modules, settings)), as_json)

@@ -6,7 +6,6 @@ import click
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
 from kernelpkg.cli import options
-from kernelpkg.cli.outcome import Outcome, wants_of
 from kernelpkg.cli.output import finish, plain
 from kernelpkg.errors import MissError
 from kernelpkg.model.codec import Json
@@ -14,6 +13,7 @@ from kernelpkg.model.resolve import Verdict
 from kernelpkg.registry.download import Downloader
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import read_pins
+from kernelpkg.supply.status import ModuleStatus, wants_of
 
 
 @click.command("explain")
@@ -28,14 +28,14 @@ def command(module: str, as_json: bool, **flags: Any) -> None:
       kernelpkg explain flashinfer/topk --arch 10.3
     """
     settings = load_settings(**flags)
-    explanations = [_explain(outcome, settings) for outcome in wants_of([module], settings)]
+    explanations = [_explain(status, settings) for status in wants_of([module], settings)]
     if not as_json:
         click.echo(plain("\n\n".join("\n".join(_lines(item)) for item in explanations)))
     finish({"modules": explanations}, as_json)
 
 
-def _explain(outcome: Outcome, settings: Settings) -> Json:
-    wanted, host = outcome.wanted, outcome.host
+def _explain(status: ModuleStatus, settings: Settings) -> Json:
+    wanted, host = status.wanted, status.host
     cache, pins = Cache(settings), read_pins(settings.lock)
     downloader = Downloader(cache, settings, pins, remember=False)
     try:

@@ -15,12 +15,12 @@ from kernelpkg.cli import options
 from kernelpkg.cli.output import finish
 from kernelpkg.errors import HostError, InputError
 from kernelpkg.files import write_atomically, writing_to
+from kernelpkg.host.probe import find_host
 from kernelpkg.model import refs
 from kernelpkg.model.arch import Arch, parse_archs
 from kernelpkg.model.host import Host
 from kernelpkg.model.manifest import FILE_NAME, Manifest
 from kernelpkg.model.signature import format_signature
-from kernelpkg.probe import find_host
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.local import bind
 

@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import click
 
-from kernelpkg.cache import labels, seen
+from kernelpkg.cache import index_state, labels
 from kernelpkg.cache.entry import open_entry
 from kernelpkg.cache.layers import Cache, walk_entries
 from kernelpkg.cli import options
@@ -67,7 +67,7 @@ def _cached(cache: Cache) -> Iterator[Json]:
                 _, bundle, parts = open_entry(path)
                 versions = labels.versions_by_digest(cache, name).get(bundle.digest, [])
                 size = sum(file.size for file in bundle.files_in(parts).values())
-                yanks = [yank for yank in seen.yanks(cache, name) if yank.names(bundle)]
+                yanks = [yank for yank in index_state.yanks(cache, name) if yank.names(bundle)]
                 yield _row(name, bundle, versions, size, str(path), yanks)
 
 

@@ -98,7 +98,7 @@ def _matches(
         if gpus and not any(_runs(listing.target.arch, gpu) for gpu in gpus):
             continue
         try:
-            _, version, sources = spec.at(*listing.target)
+            _, version, sources, _ = spec.at(*listing.target)
         except InputError:
             continue  # these sources do not support that target
         if sources is None:

@@ -6,11 +6,11 @@ import click
 from kernelpkg.cache import heartbeat
 from kernelpkg.cache.scratch import discard
 from kernelpkg.cli import options
-from kernelpkg.cli.outcome import Outcome, report, wants_of
-from kernelpkg.cli.supply import Supply
+from kernelpkg.cli.supplying import new_supply, report
 from kernelpkg.errors import KernelpkgError
 from kernelpkg.runtime.job import Job, lower_session_priority
 from kernelpkg.settings import Settings, load_settings
+from kernelpkg.supply.status import ModuleStatus, wants_of
 
 
 @click.command("prewarm")
@@ -34,7 +34,7 @@ def command(
     if job:
         _run_job(Job(job), settings)
         return
-    supply = Supply(settings, dry_run)
+    supply = new_supply(settings, dry_run)
     report(supply.build(supply.download(wants_of(modules, settings))), as_json)
 
 
@@ -42,13 +42,13 @@ def _run_job(job: Job, settings: Settings) -> None:
     """The background half of `kernelpkg.get()`."""
     with heartbeat.beating(job.claim, settings.timeout):
         try:
-            supply = Supply(settings)
-            (outcome,) = supply.download([Outcome(*job.read_request())])
-            if outcome.entry is None:
+            supply = new_supply(settings)
+            (status,) = supply.download([ModuleStatus(*job.read_request())])
+            if status.entry is None:
                 lower_session_priority()
-                (outcome,) = supply.build([outcome], retry_failed=False)
-            if outcome.entry is None and outcome.error:
-                raise outcome.error
+                (status,) = supply.build([status], retry_failed=False)
+            if status.entry is None and status.error:
+                raise status.error
         except KernelpkgError as error:
             job.record_failure(error)
             raise

@@ -3,18 +3,18 @@ from pathlib import Path
 import click
 
 from kernelpkg import log
+from kernelpkg.adapters.tools import TOOLS
+from kernelpkg.capture.recording import captured, write_module
+from kernelpkg.capture.session import Session
 from kernelpkg.cli import child, options
 from kernelpkg.cli.output import print_error, print_json
 from kernelpkg.errors import InputError, KernelpkgError
 from kernelpkg.files import writing_to
-from kernelpkg.integrations.caches.recording import captured, write_module
-from kernelpkg.integrations.caches.session import Session
-from kernelpkg.integrations.caches.tools import TOOLS
-from kernelpkg.integrations.flashinfer import journal
+from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.host import Host
 from kernelpkg.model.manifest import FILE_NAME
 from kernelpkg.model.names import check_name, check_version
-from kernelpkg.probe import find_hosts
+from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings, load_settings
 
 

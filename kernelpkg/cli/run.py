@@ -4,19 +4,19 @@ from typing import Any
 import click
 
 from kernelpkg import log
+from kernelpkg.adapters.tools import tool_for
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
+from kernelpkg.capture.session import Session
 from kernelpkg.cli import child, options
-from kernelpkg.cli.outcome import Outcome, wants_of
-from kernelpkg.cli.supply import Supply
-from kernelpkg.cli.warmth import report
+from kernelpkg.cli.run_report import report
+from kernelpkg.cli.supplying import new_supply
 from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError
-from kernelpkg.integrations.caches.session import Session
-from kernelpkg.integrations.caches.tools import tool_for
-from kernelpkg.integrations.flashinfer import journal
 from kernelpkg.model.host import Target, why_not
+from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import read_pins
+from kernelpkg.supply.status import ModuleStatus, wants_of
 
 
 @click.command("run", cls=child.Wrapper)
@@ -55,7 +55,7 @@ def command(
     raise click.exceptions.Exit(status or int(not passed))
 
 
-def _obtain(modules: Sequence[str], settings: Settings) -> list[Outcome]:
+def _obtain(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
     """A cache is no use once its command has started, so this waits for downloads.
 
     It waits for a compiler only under ON_MISS=wait; otherwise the command starts that job itself.
@@ -69,7 +69,7 @@ def _obtain(modules: Sequence[str], settings: Settings) -> list[Outcome]:
             raise
         log.warn(f"starting cold: {error}")
         return []
-    supply = Supply(settings)
+    supply = new_supply(settings)
     if settings.on_miss == "error":
         found = [_from_cache(want, settings) for want in wants]
     else:
@@ -79,20 +79,20 @@ def _obtain(modules: Sequence[str], settings: Settings) -> list[Outcome]:
     return supply.build(now) + [outcome for outcome in found if outcome not in now]
 
 
-def _from_cache(want: Outcome, settings: Settings) -> Outcome:
+def _from_cache(want: ModuleStatus, settings: Settings) -> ModuleStatus:
     found = look_up(Cache(settings), want.wanted, want.host, read_pins(settings.lock))
     if found.entry:
         return want.having(found.entry, "cache")
     return want._replace(error=MissError(found.reason, "run `kernelpkg prewarm` first"))
 
 
-def _is_recording(outcome: Outcome) -> bool:
+def _is_recording(outcome: ModuleStatus) -> bool:
     """Building one is only a copy."""
     sources = outcome.wanted.sources
     return sources is not None and sources.manifest.kind == "files"
 
 
-def _without_mismatch(outcome: Outcome) -> Outcome:
+def _without_mismatch(outcome: ModuleStatus) -> ModuleStatus:
     """A recording for another host is not worth building. Say so in its own terms."""
     if outcome.entry or outcome.wanted.sources is None or not _is_recording(outcome):
         return outcome
@@ -101,7 +101,7 @@ def _without_mismatch(outcome: Outcome) -> Outcome:
     return outcome._replace(error=mismatch) if mismatch else outcome
 
 
-def _seed(session: Session, outcomes: Sequence[Outcome], settings: Settings) -> dict[str, str]:
+def _seed(session: Session, outcomes: Sequence[ModuleStatus], settings: Settings) -> dict[str, str]:
     """Returns why each module that is not used is not."""
     faults: dict[str, KernelpkgError] = {}
     declined: dict[str, str] = {}

@@ -5,10 +5,11 @@ import click
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
 from kernelpkg.cli import options
-from kernelpkg.cli.outcome import Outcome, report, wants_of
+from kernelpkg.cli.supplying import report
 from kernelpkg.errors import MissError
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import read_pins
+from kernelpkg.supply.status import ModuleStatus, wants_of
 
 
 @click.command("status")
@@ -29,13 +30,13 @@ def command(modules: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     settings = load_settings(**flags)
     cache, pins = Cache(settings), read_pins(settings.lock)
 
-    def check(outcome: Outcome) -> Outcome:
+    def check(status: ModuleStatus) -> ModuleStatus:
         try:
-            found = look_up(cache, outcome.wanted, outcome.host, pins)
+            found = look_up(cache, status.wanted, status.host, pins)
         except MissError as error:
-            return outcome._replace(error=error)
+            return status._replace(error=error)
         if found.entry:
-            return outcome.having(found.entry, "cache")
-        return outcome._replace(error=MissError(found.reason, "`kernelpkg prewarm` gets it"))
+            return status.having(found.entry, "cache")
+        return status._replace(error=MissError(found.reason, "`kernelpkg prewarm` gets it"))
 
-    report([check(outcome) for outcome in wants_of(modules, settings)], as_json)
+    report([check(status) for status in wants_of(modules, settings)], as_json)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernelpkg.errors import InputError
-from kernelpkg.model.typed import texts_of
+from kernelpkg.model.user_toml import texts_of
 
 _FORWARDING = ("-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-Xlinker")
 _SEARCH = r"(-I|--include-path|-isystem|--system-include)=?(.*)"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernelpkg.model import codec, limits, names
 from kernelpkg.model.codec import Json, expect
 from kernelpkg.model.host import Target
-from kernelpkg.model.typed import parse_toml
+from kernelpkg.model.user_toml import parse_toml
 
 CHANGES = ("reused", "rebuilt", "added", "dropped")
 

@@ -5,13 +5,13 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from kernelpkg.errors import InputError
-from kernelpkg.model import typed
+from kernelpkg.model import user_toml
 from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cudas
 from kernelpkg.model.codec import without_empty
 from kernelpkg.model.flags import flags_of, sift
 from kernelpkg.model.names import check_name, check_version
 from kernelpkg.model.signature import Signature, check_kernel_name, parse_param
-from kernelpkg.model.typed import Table
+from kernelpkg.model.user_toml import Table
 
 FILE_NAME = "module.toml"
 
@@ -81,19 +81,19 @@ def parse_manifest(table: Table) -> Manifest:
     kind = _check_shape(table)
 
     def texts(key: str) -> tuple[str, ...]:
-        return typed.texts_of(table.get(key, []), key)
+        return user_toml.texts_of(table.get(key, []), key)
 
     def subtable(key: str) -> Table:
-        return typed.table_of(table.get(key, {}), key)
+        return user_toml.table_of(table.get(key, {}), key)
 
     def strings(key: str) -> dict[str, str]:
-        return {name: typed.text_of(v, f"{key}.{name}") for name, v in subtable(key).items()}
+        return {name: user_toml.text_of(v, f"{key}.{name}") for name, v in subtable(key).items()}
 
     nvcc = sift(flags_of(table.get("flags", []), "flags"))
     cxx = sift(flags_of(table.get("cxx_flags", []), "cxx_flags"))
     return Manifest(
-        name=check_name(typed.text_of(table["name"], "name")),
-        version=check_version(typed.text_of(table["version"], "version")),
+        name=check_name(user_toml.text_of(table["name"], "name")),
+        version=check_version(user_toml.text_of(table["version"], "version")),
         kind=kind,
         sources=texts("sources"),
         include_dirs=texts("include_dirs") + nvcc.include_dirs + cxx.include_dirs,
@@ -106,7 +106,7 @@ def parse_manifest(table: Table) -> Manifest:
         patches=texts("patches"),
         archs=parse_archs(texts("archs")),
         cuda=parse_cudas(texts("cuda")),
-        generated=typed.boolean_of(table.get("generated", False), "generated"),
+        generated=user_toml.boolean_of(table.get("generated", False), "generated"),
         source_flags={s: _source_flags(s, v) for s, v in subtable("source_flags").items()},
         embedded_cubins=strings("embedded_cubins"),
         kernels={check_kernel_name(k): _signature(k, v) for k, v in subtable("kernels").items()},
@@ -115,15 +115,15 @@ def parse_manifest(table: Table) -> Manifest:
 
 
 def _check_shape(table: Table) -> str:
-    typed.check_keys(table, Manifest._fields)
-    kind = typed.choice_of(table.get("kind", "cubin"), "kind", KINDS)
+    user_toml.check_keys(table, Manifest._fields)
+    kind = user_toml.choice_of(table.get("kind", "cubin"), "kind", KINDS)
     if misplaced := [key for key in table if key not in _KEYS[kind] and table[key]]:
         fits = " or ".join(f'"{k}"' for k in KINDS if misplaced[0] in _KEYS[k])
         raise InputError(
             f"a {kind} module has no {misplaced[0]}", f"remove it, or set kind = {fits}"
         )
     if missing := [
-        k for k in ("name", "version", "sources") if not typed.texts_of(table.get(k, []), k)
+        k for k in ("name", "version", "sources") if not user_toml.texts_of(table.get(k, []), k)
     ]:
         raise InputError(
             f"missing key {', '.join(map(repr, missing))}",
@@ -145,11 +145,11 @@ def _source_flags(source: str, value: object) -> tuple[str, ...]:
 
 
 def _signature(name: str, value: object) -> Signature:
-    table = typed.table_of(value, f"kernels.{name}")
+    table = user_toml.table_of(value, f"kernels.{name}")
     if stray := [key for key in table if key in Manifest._fields]:
         raise InputError(
             f"{stray[0]} is inside [kernels.{name}]", "move it above the first [table]"
         )
-    typed.check_keys(table, ["params"], f" in [kernels.{name}]")
-    items = typed.texts_of(table.get("params", []), f"kernels.{name}.params")
+    user_toml.check_keys(table, ["params"], f" in [kernels.{name}]")
+    items = user_toml.texts_of(table.get("params", []), f"kernels.{name}.params")
     return tuple(parse_param(text) for item in items for text in item.split(",") if text.strip())

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from kernelpkg.errors import InputError
-from kernelpkg.model.typed import choice_of
+from kernelpkg.model.user_toml import choice_of
 
 # Each type's code in the struct module, which also gives its size and alignment.
 TYPE_CODES = {

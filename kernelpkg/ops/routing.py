@@ -10,7 +10,7 @@ from kernelpkg.errors import InputError
 from kernelpkg.ops import moe_fallback
 from kernelpkg.ops.builtin import Builtin
 from kernelpkg.ops.tensors import FORMAT_NUMBERS, WARP, ceil_div, check_tensor, wants_gradient
-from kernelpkg.runtime.shortcut import Launch
+from kernelpkg.runtime.fast_launch import Launch
 
 TOKENS_PER_BLOCK = 4
 KERNEL_SIZES = 64, 128, 256, 384, 512  # in experts

@@ -11,7 +11,7 @@ from kernelpkg.ops import sparse_fallback
 from kernelpkg.ops.builtin import Builtin
 from kernelpkg.ops.sparse_fallback import MAX_GROUP_SIZE, Tables, most_groups
 from kernelpkg.ops.tensors import MAX_SHARED_BYTES, WARP, as_indices, ceil_div
-from kernelpkg.runtime.shortcut import Launch
+from kernelpkg.runtime.fast_launch import Launch
 
 MAX_CONTEXT = 2**27  # tokens; a block's number and a query's then fit in one int32
 WARPS_TO_FILL_A_GPU = 8192  # few groups get large blocks, because then only latency counts

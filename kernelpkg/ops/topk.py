@@ -10,7 +10,7 @@ from kernelpkg.ops import topk_fallback, topk_plan
 from kernelpkg.ops.builtin import Builtin
 from kernelpkg.ops.tensors import FORMAT_NAMES, wants_gradient
 from kernelpkg.ops.topk_plan import Gpu, Layout, Shape, Variant
-from kernelpkg.runtime.shortcut import Launch
+from kernelpkg.runtime.fast_launch import Launch
 
 _tuned: dict[tuple[int, Shape], Variant] = {}  # by device and shape
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelpkg.cache import seen
+from kernelpkg.cache import index_state
 from kernelpkg.cache.entry import Entry, folder_name
 from kernelpkg.cache.install import damage_of, install
 from kernelpkg.cache.labels import Labelled, read_label, write_label
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.cache.locks import exclusive
-from kernelpkg.cache.lookup import object_to, pinned
+from kernelpkg.cache.lookup import pinned, rejection_reason
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.errors import RegistryError
 from kernelpkg.model.bundle import Bundle, Parts
@@ -102,7 +102,7 @@ class Downloader:
     def yanks(self, name: str) -> list[Yank]:
         """What has just been read, and for other registries, what the cache remembers."""
         fresh = {url: v for (url, n), v in list(self._views.items()) if v and n == name}
-        remembered = seen.yanks(self._cache, name, except_at=fresh)
+        remembered = index_state.yanks(self._cache, name, except_at=fresh)
         return [*(yank for view in fresh.values() for yank in view.index.yanks), *remembered]
 
     def fetch(self, offer: Offer, parts: Parts, progress: Progress) -> tuple[Entry, bool]:
@@ -133,7 +133,8 @@ class Downloader:
                 write_label(self._cache, index.name, version, label)
 
     def _read_view(self, registry: Registry, name: str) -> View | None:
-        before = seen.newest_serial(self._cache, name, registry.url)  # first, to lose no race
+        # Read first: another process may note a newer index while this one is fetched.
+        before = index_state.newest_serial(self._cache, name, registry.url)
         if (envelope := registry.envelope(name)) is None:
             return None
         vouched = registry.is_vouched(envelope, locked=self._pins is not None)
@@ -142,7 +143,9 @@ class Downloader:
                 trust.check_fresh(envelope.index, before)
         if vouched and self._remember:
             index = envelope.index
-            seen.note_index(self._cache, name, registry.url, index.serial, index.yanks, before)
+            index_state.note_index(
+                self._cache, name, registry.url, index.serial, index.yanks, before
+            )
         return View(envelope.index, vouched)
 
     def _ask(self, registry: Registry, wanted: Wanted, host: Host) -> Answer:
@@ -154,7 +157,7 @@ class Downloader:
 
         def objection(candidate: Candidate) -> str | None:
             bundle = registry.record(wanted.name, listings[candidate.digest])
-            return object_to(bundle, wanted, host, yanks, locked is not None)
+            return rejection_reason(bundle, wanted, host, yanks, locked is not None)
 
         candidates = (
             Candidate(item.digest, item.kind, item.target, item.requires, registry.url)

@@ -124,7 +124,7 @@ class Registry:
 
         def attempt() -> bytes:
             data = bytearray()
-            for chunk in retry.steadily(self.store, path, 0, self.settings.timeout):
+            for chunk in retry.read_with_min_speed(self.store, path, 0, self.settings.timeout):
                 data += chunk
                 if len(data) > limits.INDEX_BYTES:
                     break

@@ -49,7 +49,7 @@ def resuming(store: Store, path: str, start: int, patience: float) -> Chunks:
     while True:
         began = start
         try:
-            for chunk in steadily(store, path, start, patience):
+            for chunk in read_with_min_speed(store, path, start, patience):
                 start += len(chunk)
                 yield chunk
             return
@@ -61,7 +61,7 @@ def resuming(store: Store, path: str, start: int, patience: float) -> Chunks:
                 backoff.pause(error)
 
 
-def steadily(store: Store, path: str, start: int, patience: float) -> Chunks:
+def read_with_min_speed(store: Store, path: str, start: int, patience: float) -> Chunks:
     """One try at a file. A drip never trips a socket's time-out, so it is caught here."""
     since, received = time.monotonic(), 0
     with closing(store.read(path, start)) as chunks:

@@ -10,17 +10,17 @@ from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
 from kernelpkg.errors import FormatError, HostError, InputError, KernelpkgError, MissError
+from kernelpkg.host.probe import find_host
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Host
 from kernelpkg.model.names import slug
-from kernelpkg.probe import find_host
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import Spec, find, read_pins
 
 if TYPE_CHECKING:
     from kernelpkg.runtime.job import Job
 
-State = Literal["ready", "pending", "failed"]
+ModuleState = Literal["ready", "pending", "failed"]
 
 MISSES = "misses"  # the folder of a journal that has a file for each module that missed
 _POLL = 0.02
@@ -61,7 +61,7 @@ class Acquisition:
             self.wait()
 
     @property
-    def state(self) -> State:
+    def state(self) -> ModuleState:
         if not (self.entry or self.error or self._job.is_running(self._cache.patience)):
             try:
                 self._advance()

@@ -11,8 +11,9 @@ import time
 from collections.abc import Sized
 from typing import Any
 
-from kernelpkg import log, probe
+from kernelpkg import log
 from kernelpkg.errors import KernelpkgError
+from kernelpkg.host import probe
 from kernelpkg.runtime import torch_state
 from kernelpkg.runtime.acquire import Acquisition
 from kernelpkg.runtime.module import device_index

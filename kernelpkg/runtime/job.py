@@ -23,12 +23,12 @@ from kernelpkg.cache import heartbeat
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import FormatError, KernelpkgError, MissError
 from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
+from kernelpkg.host.probe import host_of
 from kernelpkg.model import codec, limits, refs
 from kernelpkg.model.arch import parse_arch, parse_cuda
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host
 from kernelpkg.model.manifest import parse_manifest
-from kernelpkg.probe import host_of
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Wanted
 from kernelpkg.sources.local import Sources, bind

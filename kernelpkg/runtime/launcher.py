@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from kernelpkg.errors import InputError, LaunchError
 from kernelpkg.model.signature import format_signature
-from kernelpkg.model.typed import nearest
+from kernelpkg.model.user_toml import nearest
 from kernelpkg.runtime import driver, launch_op
 from kernelpkg.runtime.acquire import Acquisition
 from kernelpkg.runtime.arguments import (
@@ -23,7 +23,7 @@ from kernelpkg.runtime.arguments import (
     shape_of,
 )
 from kernelpkg.runtime.driver import SHAPE, SHAPE_AND_STREAM, Function, Shape
-from kernelpkg.runtime.shortcut import Launch, binder
+from kernelpkg.runtime.fast_launch import Launch, binder
 
 _MOST_REMEMBERED = 256  # shapes for each kernel
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelpkg.errors import InputError
 from kernelpkg.runtime import torch_state
-from kernelpkg.runtime.acquire import Acquisition, State, acquire
+from kernelpkg.runtime.acquire import Acquisition, ModuleState, acquire
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +31,7 @@ class Module:
         return self._acquisition.name
 
     @property
-    def state(self) -> State:
+    def state(self) -> ModuleState:
         return self._acquisition.state
 
     @property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernelpkg.errors import FormatError, InputError
 from kernelpkg.files import list_folder, read_users_file
-from kernelpkg.model import limits, typed
+from kernelpkg.model import limits, user_toml
 from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.host import Host, Target
 from kernelpkg.model.lockfile import Pin, parse_lock
@@ -29,6 +29,13 @@ class Wanted(NamedTuple):
     name: str
     version: str
     sources: Sources | None = None
+    argument: str = ""  # the MODULE that names it on a command line, if one does
+
+    def command(self, subcommand: str) -> str:
+        """Return the kernelpkg command line for this module, as a hint prints it."""
+        import shlex  # a hit does not need it
+
+        return f"kernelpkg {subcommand} {shlex.quote(self.argument or 'MODULE')}"
 
     @staticmethod
     def of(sources: Sources) -> "Wanted":
@@ -41,6 +48,7 @@ class Spec(NamedTuple):
     name: str
     version: str = ""
     sources: Sources | None = None
+    argument: str = ""
     provider: Provider | None = None
 
     def __str__(self) -> str:
@@ -48,8 +56,11 @@ class Spec(NamedTuple):
 
     def at(self, arch: Arch | None, cuda: Cuda | None) -> Wanted:
         if self.provider:
-            return Wanted.of(self.provider(self.name, Target(arch, cuda)))
-        return Wanted(self.name, self.version, self.sources)
+            return Wanted.of(self.provider(self.name, Target(arch, cuda)))._replace(
+                argument=self.name
+            )
+        argument = self.argument if self.sources else str(self)
+        return Wanted(self.name, self.version, self.sources, argument)
 
     def on(self, host: Host) -> Wanted:
         return self.at(host.arch, host.cuda)
@@ -99,7 +110,7 @@ def find_all(texts: Sequence[str], pins: Collection[Pin] | None = None) -> list[
 def find(text: str, pins: Collection[Pin] | None = None) -> list[Spec]:
     """A name beats a path of the same spelling; `./topk` always means the path."""
     if text in builtin_names():
-        return [_from_file(builtin_folder() / text / FILE_NAME)]
+        return [_from_file(builtin_folder() / text / FILE_NAME)._replace(argument=text)]
     path = os.path.expanduser(text)
     if "==" in text and not os.path.exists(path):
         return [Spec(*split_pin(text))]
@@ -115,7 +126,7 @@ def find(text: str, pins: Collection[Pin] | None = None) -> list[Spec]:
     raise InputError(
         f"unknown module {text!r}",
         "name a manifest, a folder or NAME==VERSION; for a built-in module, "
-        + typed.nearest(text, builtin_names()),
+        + user_toml.nearest(text, builtin_names()),
     )
 
 
@@ -125,7 +136,7 @@ def _is_manifest(path: str) -> bool:
 
 def _from_file(path: Path) -> Spec:
     sources = load_sources(path)
-    return Spec(sources.manifest.name, sources.manifest.version, sources)
+    return Spec(sources.manifest.name, sources.manifest.version, sources, os.path.abspath(path))
 
 
 def _manifests_in(top: str) -> list[Path]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg.errors import InputError
-from kernelpkg.facts import package_folder
 from kernelpkg.files import list_folder, read_users_file
-from kernelpkg.model import codec, limits, refs, typed
+from kernelpkg.host.facts import package_folder
+from kernelpkg.model import codec, limits, refs, user_toml
 from kernelpkg.model.codec import Json
 from kernelpkg.model.identity import Absent, Inputs, recipe_of
 from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
@@ -72,7 +72,7 @@ def load_sources(path: Path) -> Sources:
     """Read a manifest file. Its paths are relative to the folder that it is in."""
     data = read_users_file(path, limits.MANIFEST_BYTES)
     try:
-        return bind(parse_manifest(typed.parse_toml(data)), {refs.OWN: str(path.parent)})
+        return bind(parse_manifest(user_toml.parse_toml(data)), {refs.OWN: str(path.parent)})
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint or "correct the manifest") from None
 
@@ -125,7 +125,9 @@ def _hash_named(path: str) -> str:
     if os.path.exists(path):
         raise InputError(f"cannot read {path}", "name a regular file that this user can read")
     siblings = list_folder(os.path.dirname(path))
-    hint = typed.nearest(os.path.basename(path), siblings[:50]) if siblings else "check the path"
+    hint = (
+        user_toml.nearest(os.path.basename(path), siblings[:50]) if siblings else "check the path"
+    )
     raise InputError(f"{path} does not exist", hint)
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from kernelpkg.integrations.caches.tools import TOOLS
+from kernelpkg.adapters.tools import TOOLS
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import kernelpkg
-from kernelpkg import probe
+from kernelpkg.host import probe
 from tests.support import server as faults
 from tests.support.bundles import entries, publish, write_module
 from tests.support.processes import mentioning
@@ -117,7 +117,8 @@ def test_with_no_gpu_and_no_arch_nothing_starts(scale, cache, monkeypatch):
 def test_the_probe_agrees_with_cuda_and_does_not_start_it():
     script = """
         import os, sys
-        from kernelpkg import probe, settings
+        from kernelpkg import settings
+        from kernelpkg.host import probe
         host = probe.find_host(settings.load_settings())
         if os.fork() == 0:
             import torch

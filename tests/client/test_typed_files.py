@@ -6,8 +6,8 @@ import re
 import pytest
 
 from kernelpkg.errors import InputError
+from kernelpkg.host.probe import visible_indices
 from kernelpkg.model.arch import Arch, Cuda
-from kernelpkg.probe import visible_indices
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.local import load_sources
 from tests.support.program import edit

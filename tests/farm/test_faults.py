@@ -11,7 +11,7 @@ from build_farm.compile.failure import diagnose
 from build_farm.local import build_for_hosts
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError
-from kernelpkg.probe import find_host
+from kernelpkg.host.probe import find_host
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.local import load_sources
 from tests.farm.kit import KERNEL, build, build_one, module, slices, write

@@ -9,8 +9,8 @@ import pytest
 
 from build_farm import elf
 from build_farm.toolchains.components import how_to_get
-from kernelpkg import facts
 from kernelpkg.errors import FormatError
+from kernelpkg.host import facts
 from kernelpkg.model.arch import Cuda, parse_arch
 from tests.farm.kit import build, build_one, bundle_of, differences, module, real, write
 from tests.support.program import REPO, python

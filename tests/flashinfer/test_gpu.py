@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from kernelpkg import probe
+from kernelpkg.host import probe
 from tests.flashinfer.installs import APP, CURRENT, install, using
 from tests.support.program import finish, kernelpkg, python, start
 

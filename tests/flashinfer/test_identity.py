@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from kernelpkg.integrations.flashinfer import names
-from kernelpkg.integrations.flashinfer.commands import read_command
+from kernelpkg.adapters.flashinfer import names
+from kernelpkg.adapters.flashinfer.commands import read_command
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.names import check_name
 from tests.flashinfer.installs import APP, NEW, OLD, install, using
@@ -29,7 +29,7 @@ def test_a_farm_and_a_pod_agree(version, pod, tmp_path):
         import json, keys, random
         from flashinfer import jit
         from flashinfer.jit import dsv3_optimizations, fused_moe, topk
-        from kernelpkg.integrations.flashinfer.serve import Request
+        from kernelpkg.adapters.flashinfer.serve import Request
 
         generators = [
             topk.gen_topk_module,
@@ -93,7 +93,7 @@ def test_what_a_module_is_made_of(farm):
         from unittest import mock
         from flashinfer.jit import env, gen_act_and_mul_module
         from flashinfer.jit.cubin_loader import ensure_symlink
-        from kernelpkg.integrations.flashinfer.serve import Request
+        from kernelpkg.adapters.flashinfer.serve import Request
 
         def own_files(spec):
             root = pathlib.Path(Request(spec).sources.roots["."])

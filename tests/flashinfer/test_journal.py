@@ -1,7 +1,7 @@
 import pytest
 
 from kernelpkg.errors import InputError
-from kernelpkg.integrations.flashinfer import journal
+from kernelpkg.runtime import journal
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.local import load_sources
 

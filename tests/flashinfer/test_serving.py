@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kernelpkg.integrations.flashinfer import journal
+from kernelpkg.runtime import journal
 from tests.flashinfer.installs import CURRENT, NEW, OLD, install, using
 from tests.support.program import finish, kernelpkg, python, report, start
 from tests.support.server import serving

@@ -1,13 +1,11 @@
 """What the hook costs a Python that does not use FlashInfer, and how it reaches one that does."""
 
-from pathlib import Path
-
 import pytest
 
-from kernelpkg.integrations.flashinfer import journal
+from kernelpkg.runtime import journal
 from tests.support.program import REPO, finish, python, start
 
-STARTUP = Path(journal.__file__).with_name("startup")
+STARTUP = REPO / "kernelpkg" / "startup"
 OURS = "import sys; print(*sorted(m for m in sys.modules if 'kernelpkg' in m or 'flashinfer' in m))"
 
 
@@ -25,9 +23,7 @@ def test_the_pth_imports_next_to_nothing(value, imported):
 
 def test_importing_kernelpkg_imports_neither_flashinfer_nor_the_hook():
     imported = python(f"import kernelpkg; {OURS}").stdout.split()
-    assert [name for name in imported if "flashinfer" in name] == [
-        "kernelpkg.integrations.flashinfer"
-    ]
+    assert [name for name in imported if "flashinfer" in name] == ["kernelpkg.adapters.flashinfer"]
 
 
 @pytest.mark.parametrize(("value", "warns"), [("0", False), ("Off", False), (" true", True)])

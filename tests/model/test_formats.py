@@ -16,7 +16,7 @@ from kernelpkg.model.host import Target
 from kernelpkg.model.identity import recipe_differences, recipe_of
 from kernelpkg.model.lockfile import format_lock, parse_lock
 from kernelpkg.model.manifest import parse_manifest
-from kernelpkg.model.typed import parse_toml
+from kernelpkg.model.user_toml import parse_toml
 from kernelpkg.registry.trust import open_envelope, sign
 from tests.support import strategies
 

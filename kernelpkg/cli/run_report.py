@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from kernelpkg import log
+from kernelpkg.capture.session import Usage
 from kernelpkg.cli.output import plain, print_error, print_json
 from kernelpkg.errors import MissError
-from kernelpkg.integrations.caches.session import Usage
-from kernelpkg.integrations.flashinfer.journal import Event
 from kernelpkg.model.codec import Json
+from kernelpkg.runtime.journal import Event
 
 
 def report(

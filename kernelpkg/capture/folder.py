@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from kernelpkg.adapters.tools import Tool
 from kernelpkg.files import unique_name, writing_to
-from kernelpkg.integrations.caches.tools import Tool
 from kernelpkg.sources.hashing import Stamp, hash_source, stamp_of
 
 

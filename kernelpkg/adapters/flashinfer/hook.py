@@ -16,14 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from kernelpkg import log
+from kernelpkg.adapters.flashinfer import installed, names
+from kernelpkg.adapters.flashinfer.bypasses import note_bypasses
+from kernelpkg.adapters.flashinfer.commands import NotCovered
+from kernelpkg.adapters.flashinfer.serve import Request
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import KernelpkgError, MissError
-from kernelpkg.integrations.flashinfer import installed, journal, names
-from kernelpkg.integrations.flashinfer.bypasses import note_bypasses
-from kernelpkg.integrations.flashinfer.commands import NotCovered
-from kernelpkg.integrations.flashinfer.imports import around_import, replace_function
-from kernelpkg.integrations.flashinfer.serve import Request
+from kernelpkg.jit.imports import around_import, replace_function
 from kernelpkg.model.arch import Cuda
+from kernelpkg.runtime import journal
 from kernelpkg.runtime.library import library_path, load_library
 from kernelpkg.settings import load_settings
 

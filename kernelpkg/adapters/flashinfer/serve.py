@@ -3,17 +3,17 @@
 import os
 from typing import Any
 
-from kernelpkg import probe
+from kernelpkg.adapters.flashinfer.commands import NotCovered
+from kernelpkg.adapters.flashinfer.describe import describe, narrowed
+from kernelpkg.adapters.flashinfer.installed import cuda_version
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.labels import versions_by_digest
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
 from kernelpkg.errors import KernelpkgError, MissError
-from kernelpkg.integrations.flashinfer import journal
-from kernelpkg.integrations.flashinfer.commands import NotCovered
-from kernelpkg.integrations.flashinfer.describe import describe, narrowed
-from kernelpkg.integrations.flashinfer.installed import cuda_version
+from kernelpkg.host import probe
 from kernelpkg.model.arch import Arch
+from kernelpkg.runtime import journal
 from kernelpkg.runtime.acquire import Acquisition
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import Spec, Wanted, read_pins

@@ -13,10 +13,10 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from kernelpkg.facts import package_folder
+from kernelpkg.adapters.flashinfer.commands import NotCovered
+from kernelpkg.adapters.flashinfer.installed import part
 from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
-from kernelpkg.integrations.flashinfer.commands import NotCovered
-from kernelpkg.integrations.flashinfer.installed import part
+from kernelpkg.host.facts import package_folder
 from kernelpkg.model import codec, refs
 from kernelpkg.model.limits import MIB
 from kernelpkg.sources.hashing import hash_source, stamp_of
@@ -83,9 +83,11 @@ class Folders:
         return flag
 
     def copy(self) -> dict[str, str]:
-        """The roots to bind to. The copy is named by its content, so it never changes."""
-        if not self._files and not self._searched:
-            return {}
+        """Copy the module's own files, and return the roots to bind its manifest to.
+
+        The copy is named by its content, so it never changes. A module with no files of its own
+        gets an empty folder, since a recording of it has a folder too.
+        """
         contents = {self._ref(file): data for file, data in self._files.items()}
         digests = {ref: codec.sha256(data) for ref, data in contents.items()}
         root = self._copies / codec.digest_of(digests)[:32]

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelpkg import log, probe
+from kernelpkg import log
+from kernelpkg.adapters.tools import TOOLS, Tool, layout
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import Cache
+from kernelpkg.capture.folder import Folder
 from kernelpkg.errors import HostError
 from kernelpkg.files import list_folder, write_atomically, writing_to
-from kernelpkg.integrations.caches.folder import Folder
-from kernelpkg.integrations.caches.tools import TOOLS, Tool, layout
+from kernelpkg.host import probe
 from kernelpkg.model import codec
 from kernelpkg.settings import Settings
 

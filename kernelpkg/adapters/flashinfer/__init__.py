@@ -18,13 +18,13 @@ def serve_flashinfer() -> None:
 
     The same as KERNELPKG_FLASHINFER=1. Call it before or after importing FlashInfer.
     """
-    from kernelpkg.integrations.flashinfer import hook  # `import kernelpkg` stays light
+    from kernelpkg.adapters.flashinfer import hook  # `import kernelpkg` stays light
 
     hook.serve_here_and_in_children()
 
 
 def _provide(name: str, target: Target) -> Sources:
-    from kernelpkg.integrations.flashinfer.provider import provide
+    from kernelpkg.adapters.flashinfer.provider import provide
 
     return provide(name, target)
 

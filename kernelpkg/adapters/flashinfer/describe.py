@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
+from kernelpkg.adapters.flashinfer import names
+from kernelpkg.adapters.flashinfer.commands import Command, NotCovered, read_command, split
+from kernelpkg.adapters.flashinfer.folders import Folders
+from kernelpkg.adapters.flashinfer.installed import part, seeing_cuda
 from kernelpkg.errors import InputError
-from kernelpkg.integrations.flashinfer import names
-from kernelpkg.integrations.flashinfer.commands import Command, NotCovered, read_command, split
-from kernelpkg.integrations.flashinfer.folders import Folders
-from kernelpkg.integrations.flashinfer.installed import part, seeing_cuda
 from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.sources.local import Sources, bind

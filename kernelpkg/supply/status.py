@@ -1,20 +1,19 @@
-"""What became of each module on each host, and how commands report it."""
+"""What became of each module on each host."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelpkg.cache.entry import Entry
-from kernelpkg.cli.output import finish, print_table
 from kernelpkg.errors import KernelpkgError
+from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host
-from kernelpkg.probe import find_hosts
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Wanted, find_all, read_pins
 
 
-class Outcome(NamedTuple):
+class ModuleStatus(NamedTuple):
     """`origin` is "cache", "registry" or "build". In a dry run, a download has no entry."""
 
     wanted: Wanted
@@ -29,7 +28,7 @@ class Outcome(NamedTuple):
     def state(self) -> str:
         return "ready" if self.entry else "available" if self.bundle else "missing"
 
-    def having(self, entry: Entry, origin: str) -> "Outcome":
+    def having(self, entry: Entry, origin: str) -> "ModuleStatus":
         return self._replace(origin=origin, bundle=entry.bundle, entry=entry)
 
     def to_json(self) -> Json:
@@ -47,21 +46,8 @@ class Outcome(NamedTuple):
         }
 
 
-def wants_of(modules: Sequence[str], settings: Settings) -> list[Outcome]:
+def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
     """Each module on each of this machine's hosts, with nothing known of it yet."""
     specs = find_all(modules, read_pins(settings.lock))
     hosts = find_hosts(settings)
-    return [Outcome(spec.on(host), host) for spec in specs for host in hosts]
-
-
-def report(outcomes: Sequence[Outcome], as_json: bool) -> None:
-    rows = [outcome.to_json() for outcome in outcomes]
-    if not as_json:
-        columns = ("name", "version", "host", "state", "origin", "target")
-        print_table(("module", *columns[1:]), ([row[c] for c in columns] for row in rows))
-    errors = [
-        KernelpkgError(f"{o.wanted.name} for {o.host.arch}: {o.error.message}", o.error.hint)
-        for o in outcomes
-        if o.error
-    ]
-    finish({"modules": rows}, as_json, errors)
+    return [ModuleStatus(spec.on(host), host) for spec in specs for host in hosts]

@@ -1,19 +1,20 @@
 """Making modules ready: from the cache, else from a registry, else by building them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from kernelpkg import log
+from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.install import damage_of
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import RELOCK, Lookup, look_up
 from kernelpkg.cache.scratch import discard
-from kernelpkg.cli.outcome import Outcome
-from kernelpkg.cli.progress import Track, transfers
 from kernelpkg.errors import BuildError, KernelpkgError, MissError, RegistryError
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.host import Host
 from kernelpkg.model.resolve import rank
 from kernelpkg.model.sizes import format_size
 from kernelpkg.model.yank import Yank
@@ -21,116 +22,128 @@ from kernelpkg.registry.download import Answer, Downloader, Offer
 from kernelpkg.registry.trust import TrustError
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import read_pins
+from kernelpkg.sources.local import Sources
+from kernelpkg.supply.status import ModuleStatus
 from kernelpkg.threads import in_parallel
 
 _MODULES_AT_ONCE = 8
 
+# Builds each module for its host. The flag says whether to retry a remembered compile error.
+Builder = Callable[[Sequence[tuple[Sources, Host]], bool], list[Entry | KernelpkgError]]
+# Starts to show one download, given its label and size. The result is told of the bytes received.
+Track = Callable[[str, int], Callable[[int], None]]
+
 
 class Supply:
-    """`download` and `build` each take outcomes, and return them a step further on."""
+    """`download` and `build` each take statuses, and return them a step further on."""
 
-    def __init__(self, settings: Settings, dry_run: bool = False) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        builder: Builder,
+        transfers: Callable[[], AbstractContextManager[Track]],
+        dry_run: bool = False,
+    ) -> None:
+        self._builder = builder
+        self._transfers = transfers
         self._dry_run = dry_run
         self._cache = Cache(settings)
         self._pins = read_pins(settings.lock)
         self._downloader = Downloader(self._cache, settings, self._pins, remember=not dry_run)
 
-    def download(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        def attempt(outcome: Outcome) -> Outcome:
+    def download(self, statuses: Sequence[ModuleStatus]) -> list[ModuleStatus]:
+        def attempt(status: ModuleStatus) -> ModuleStatus:
             try:
-                return self._download(outcome, [other.host.arch for other in outcomes], track)
+                return self._download(status, [other.host.arch for other in statuses], track)
             except KernelpkgError as error:
-                return outcome._replace(error=error)
+                return status._replace(error=error)
 
-        with transfers() as track:
-            return in_parallel(attempt, outcomes, _MODULES_AT_ONCE)
+        with self._transfers() as track:
+            return in_parallel(attempt, statuses, _MODULES_AT_ONCE)
 
-    def build(self, outcomes: Sequence[Outcome], retry_failed: bool = True) -> list[Outcome]:
+    def build(
+        self, statuses: Sequence[ModuleStatus], retry_failed: bool = True
+    ) -> list[ModuleStatus]:
         """Compile what is still missing, where that is allowed."""
-        results = list(outcomes)
+        results = list(statuses)
         wants = {
-            position: (outcome.wanted.sources, outcome.host)
-            for position, outcome in enumerate(outcomes)
-            if outcome.wanted.sources and outcome.bundle is None and self._may_build(outcome)
+            position: (status.wanted.sources, status.host)
+            for position, status in enumerate(statuses)
+            if status.wanted.sources and status.bundle is None and self._may_build(status)
         }
         for position in wants:
-            outcome = results[position]
-            if isinstance(outcome.error, RegistryError):
-                log.warn(f"building {outcome.wanted.name}, because {outcome.error.message}")
-            if not isinstance(outcome.error, TrustError):  # a refused registry is never excused
-                results[position] = outcome._replace(origin="build", error=None)
+            status = results[position]
+            if isinstance(status.error, RegistryError):
+                log.warn(f"building {status.wanted.name}, because {status.error.message}")
+            if not isinstance(status.error, TrustError):  # a refused registry is never excused
+                results[position] = status._replace(origin="build", error=None)
         if wants and not self._dry_run:
-            from build_farm.local import build_for_hosts  # a download needs no compiler
-
-            built = build_for_hosts(
-                list(wants.values()), self._cache, self._settings, retry_failed=retry_failed
-            )
+            built = self._builder(list(wants.values()), retry_failed)
             for position, result in zip(wants, built, strict=True):
                 failure = result if isinstance(result, KernelpkgError) else None
                 if failure and self._downloader.registries:
-                    failure = _with_download_failure(failure, outcomes[position].error)
+                    failure = _with_download_failure(failure, statuses[position].error)
                 results[position] = self._verified(results[position], failure)
         return results
 
-    def _download(self, outcome: Outcome, gpus: list[Arch], track: Track) -> Outcome:
-        found = self._look_up(outcome)
+    def _download(self, status: ModuleStatus, gpus: list[Arch], track: Track) -> ModuleStatus:
+        found = self._look_up(status)
         if found.entry and self._pins is not None:
-            return outcome.having(found.entry, "cache")  # a locked deployment needs no network
+            return status.having(found.entry, "cache")  # a locked deployment needs no network
         self._clear_damage(found)
 
         answers: list[Answer] = []
-        for answer in self._downloader.ask(outcome.wanted, outcome.host):
+        for answer in self._downloader.ask(status.wanted, status.host):
             try:
                 if answer.offer:
-                    outcome = self._take(outcome, answer.offer, found, gpus, track)
+                    status = self._take(status, answer.offer, found, gpus, track)
                     break
                 answers.append(answer)
             except RegistryError as error:
                 answers.append(answer._replace(error=error))
         else:
             if found.entry:
-                found = self._look_up(outcome)  # an index may have brought a yank
+                found = self._look_up(status)  # an index may have brought a yank
             errors = [answer.error for answer in answers if answer.error]
             refusal = next((error for error in errors if isinstance(error, TrustError)), None)
             if found.entry is None:
-                return outcome._replace(error=refusal or self._miss(outcome, found, answers))
-            outcome = outcome.having(found.entry, "cache")._replace(error=refusal)
+                return status._replace(error=refusal or self._miss(status, found, answers))
+            status = status.having(found.entry, "cache")._replace(error=refusal)
         for answer in answers:
-            if answer.error and answer.error is not outcome.error:
+            if answer.error and answer.error is not status.error:
                 log.warn_once(answer.error.message)
-        return outcome
+        return status
 
     def _take(
-        self, outcome: Outcome, offer: Offer, found: Lookup, gpus: list[Arch], track: Track
-    ) -> Outcome:
+        self, status: ModuleStatus, offer: Offer, found: Lookup, gpus: list[Arch], track: Track
+    ) -> ModuleStatus:
         bundle = offer.bundle
-        if found.entry and self._is_as_good(found.entry.bundle, bundle, outcome):
-            self._downloader.note_labels(offer, outcome.host)
-            return outcome.having(found.entry, "cache")
+        if found.entry and self._is_as_good(found.entry.bundle, bundle, status):
+            self._downloader.note_labels(offer, status.host)
+            return status.having(found.entry, "cache")
         parts = bundle.parts_for(gpus)
         size = offer.size(parts)
         label = f"{bundle.name} {bundle.target} from {offer.registry.url}"
         if self._dry_run:
             log.info(f"would download {label} ({format_size(size)})")
-            return outcome._replace(origin="registry", bundle=bundle, downloaded=size)
+            return status._replace(origin="registry", bundle=bundle, downloaded=size)
         entry, fetched = self._downloader.fetch(offer, parts, track(label, size))
-        self._downloader.note_labels(offer, outcome.host)
-        outcome = outcome.having(entry, "registry" if fetched else "cache")
-        return outcome._replace(downloaded=size if fetched else 0)
+        self._downloader.note_labels(offer, status.host)
+        status = status.having(entry, "registry" if fetched else "cache")
+        return status._replace(downloaded=size if fetched else 0)
 
-    def _is_as_good(self, cached: Bundle, offered: Bundle, outcome: Outcome) -> bool:
+    def _is_as_good(self, cached: Bundle, offered: Bundle, status: ModuleStatus) -> bool:
         """With sources, any build of them will do. A label means the registry's very bundle."""
-        if outcome.wanted.sources is None:
+        if status.wanted.sources is None:
             return cached.digest == offered.digest
         yanks = self._downloader.yanks(cached.name)
-        is_yanked = any(yank.hides(cached, outcome.host.arch) for yank in yanks)
+        is_yanked = any(yank.hides(cached, status.host.arch) for yank in yanks)
         return rank(cached.target) <= rank(offered.target) and not is_yanked
 
-    def _miss(self, outcome: Outcome, found: Lookup, answers: list[Answer]) -> KernelpkgError:
+    def _miss(self, status: ModuleStatus, found: Lookup, answers: list[Answer]) -> KernelpkgError:
         reasons = [f"cache: {found.reason}"] if found.trace else []
         reasons += (answer.reason for answer in answers)
-        if self._pins is None and (yank := self._yank_of(outcome)):
+        if self._pins is None and (yank := self._yank_of(status)):
             return MissError(str(yank), "use other sources, or a lock file, which overrides a yank")
         if errors := [answer.error for answer in answers if answer.error]:
             return RegistryError("; ".join(reasons), errors[0].hint)
@@ -138,7 +151,7 @@ class Supply:
             reasons = [found.reason, "no registry is set"]
         if self._pins is not None and answers:
             hint = f"nothing is built under a lock file: {RELOCK}"
-        elif outcome.wanted.sources and self._pins is None:
+        elif status.wanted.sources and self._pins is None:
             hint = "`kernelpkg prewarm` builds it here; --registry names a registry that has it"
         else:
             hint = (
@@ -146,36 +159,34 @@ class Supply:
             )
         return MissError("; ".join(reasons), hint)
 
-    def _may_build(self, outcome: Outcome) -> bool:
-        if self._pins is not None or not isinstance(outcome.error, MissError | RegistryError):
+    def _may_build(self, status: ModuleStatus) -> bool:
+        if self._pins is not None or not isinstance(status.error, MissError | RegistryError):
             return False
-        return self._yank_of(outcome) is None
+        return self._yank_of(status) is None
 
-    def _yank_of(self, outcome: Outcome) -> Yank | None:
+    def _yank_of(self, status: ModuleStatus) -> Yank | None:
         """A yank of these very sources: building them would bring back the same bug."""
-        if sources := outcome.wanted.sources:
-            for yank in self._downloader.yanks(outcome.wanted.name):
+        if sources := status.wanted.sources:
+            for yank in self._downloader.yanks(status.wanted.name):
                 withdrawn = (item.files for item in yank.sources if item.key == sources.key)
-                if yank.covers(outcome.host.arch) and not all(
-                    map(sources.changed_files, withdrawn)
-                ):
+                if yank.covers(status.host.arch) and not all(map(sources.changed_files, withdrawn)):
                     return yank
         return None
 
-    def _verified(self, outcome: Outcome, failure: KernelpkgError | None) -> Outcome:
+    def _verified(self, status: ModuleStatus, failure: KernelpkgError | None) -> ModuleStatus:
         if failure is None:
-            found = self._look_up(outcome)
+            found = self._look_up(status)
             if found.entry:
-                return outcome.having(found.entry, "build")
+                return status.having(found.entry, "build")
             failure = MissError(
                 f"it was built, but cannot be used here: {found.reason}",
                 "`kernelpkg explain` shows why",
             )
-        return outcome._replace(origin=None, error=failure)
+        return status._replace(origin=None, error=failure)
 
-    def _look_up(self, outcome: Outcome) -> Lookup:
-        yanks = functools.partial(self._downloader.yanks, outcome.wanted.name)
-        return look_up(self._cache, outcome.wanted, outcome.host, self._pins, yanks)
+    def _look_up(self, status: ModuleStatus) -> Lookup:
+        yanks = functools.partial(self._downloader.yanks, status.wanted.name)
+        return look_up(self._cache, status.wanted, status.host, self._pins, yanks)
 
     def _clear_damage(self, found: Lookup) -> None:
         for verdict in found.trace:

@@ -8,10 +8,10 @@ from pathlib import Path
 import tomli_w
 
 from kernelpkg import log
+from kernelpkg.adapters.tools import Tool
+from kernelpkg.capture.folder import Folder, copy
 from kernelpkg.errors import HostError, InputError
 from kernelpkg.files import unique_name, writing_to
-from kernelpkg.integrations.caches.folder import Folder, copy
-from kernelpkg.integrations.caches.tools import Tool
 from kernelpkg.model.host import Host
 from kernelpkg.model.manifest import FILE_NAME, Manifest
 from kernelpkg.model.names import slug

@@ -15,9 +15,10 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from kernelpkg import facts, log
+from kernelpkg import log
 from kernelpkg.cache.layers import Cache
-from kernelpkg.integrations.flashinfer.imports import replace_function
+from kernelpkg.host import facts
+from kernelpkg.jit.imports import replace_function
 from kernelpkg.model.arch import Arch, Cuda, parse_cuda
 from kernelpkg.settings import Settings
 

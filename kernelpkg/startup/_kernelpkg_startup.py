@@ -29,7 +29,8 @@ class _Trigger:
             return None
         self.fired = True
         try:
-            from kernelpkg.integrations.flashinfer import hook, imports
+            from kernelpkg.adapters.flashinfer import hook
+            from kernelpkg.jit import imports
         except ImportError as error:
             _step_aside(f"{sys.executable} cannot serve FlashInfer: {error}")
             return None

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kernelpkg import facts
 from kernelpkg.errors import HostError
+from kernelpkg.host import facts
 from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.host import Host
 from kernelpkg.settings import Settings

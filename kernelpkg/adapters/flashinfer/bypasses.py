@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from kernelpkg.integrations.flashinfer import journal, names
-from kernelpkg.integrations.flashinfer.imports import around_import
+from kernelpkg.adapters.flashinfer import names
+from kernelpkg.jit.imports import around_import
+from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
 
 _RECORDED_AS_FILES = "JitSpecCuteDsl"

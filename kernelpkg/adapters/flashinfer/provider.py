@@ -5,13 +5,13 @@ import inspect
 import sys
 from typing import Any
 
-from kernelpkg import facts
+from kernelpkg.adapters.flashinfer import hook, installed, names
+from kernelpkg.adapters.flashinfer.commands import NotCovered
+from kernelpkg.adapters.flashinfer.describe import describe, narrowed
 from kernelpkg.errors import HostError, InputError, KernelpkgError
-from kernelpkg.integrations.flashinfer import hook, installed, names
-from kernelpkg.integrations.flashinfer.commands import NotCovered
-from kernelpkg.integrations.flashinfer.describe import describe, narrowed
-from kernelpkg.integrations.flashinfer.imports import flashinfer_modules
-from kernelpkg.model import typed
+from kernelpkg.host import facts
+from kernelpkg.jit.imports import flashinfer_modules
+from kernelpkg.model import user_toml
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Target
 from kernelpkg.sources.local import Sources
@@ -87,7 +87,7 @@ def _find_generator(name: str, arch: Arch) -> Any:
                 return generator
     raise InputError(
         f"unknown module {name!r}",
-        f"{typed.nearest(path, names.SHORT_NAMES)} Or give a generator's import path, "
+        f"{user_toml.nearest(path, names.SHORT_NAMES)} Or give a generator's import path, "
         f"as in flashinfer/jit.norm.gen_norm_module; for any other module, {_RECORD}",
     )
 

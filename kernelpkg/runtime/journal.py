@@ -27,7 +27,7 @@ from kernelpkg.files import (
     write_atomically,
     writing_to,
 )
-from kernelpkg.model import codec, limits, refs, typed
+from kernelpkg.model import codec, limits, refs, user_toml
 from kernelpkg.model.codec import Json
 from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
 from kernelpkg.model.names import slug, unslug
@@ -35,15 +35,15 @@ from kernelpkg.runtime.acquire import MISSES
 from kernelpkg.settings import Settings
 from kernelpkg.sources.local import Sources
 
-Outcome = Literal["served", "compiled", "missed", "not covered", "failed"]
+EventKind = Literal["served", "compiled", "missed", "not covered", "failed"]
 
 _HEADER = "# Written by `kernelpkg record`."
-_STARTUP = Path(__file__).with_name("startup")
+_STARTUP = Path(__file__).parents[1] / "startup"
 
 
 class Event(NamedTuple):
     name: str
-    outcome: Outcome
+    outcome: EventKind
     reason: str = ""
 
 
@@ -60,7 +60,7 @@ def hook_environment() -> dict[str, str]:
     return {"KERNELPKG_FLASHINFER": "1", "PYTHONPATH": os.pathsep.join(path)}
 
 
-def note(settings: Settings, name: str, outcome: Outcome, reason: str = "") -> None:
+def note(settings: Settings, name: str, outcome: EventKind, reason: str = "") -> None:
     if settings.journal and settings.journal.is_dir():  # a daemon may outlive its command
         data = codec.encode(Event(name, outcome, reason)._asdict())
         try:
@@ -111,7 +111,7 @@ def write_manifests(journal: Path, out: Path) -> dict[str, Path]:
     recorded: dict[str, tuple[Manifest, Path]] = {}
     for entry in list_folder(journal / "manifests"):
         folder = journal / "manifests" / entry
-        manifest = parse_manifest(typed.parse_toml((folder / FILE_NAME).read_bytes()))
+        manifest = parse_manifest(user_toml.parse_toml((folder / FILE_NAME).read_bytes()))
         identity = entry.partition("+")[0]
         archs = {*manifest.archs, *(recorded[identity][0].archs if identity in recorded else ())}
         recorded[identity] = manifest._replace(archs=tuple(sorted(archs))), folder

@@ -1,0 +1,1 @@
+"""Recording what a command compiles, and starting it again from that recording."""

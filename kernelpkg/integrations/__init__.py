@@ -1,1 +1,0 @@
-"""Other projects' JIT compilers, served from kernelpkg."""

@@ -1,0 +1,1 @@
+"""Serving another tool's just-in-time compiles from kernelpkg's cache."""
