@@ -33,6 +33,8 @@ def cache(request, tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("KERNELPKG_CONFIG", os.devnull)
     monkeypatch.setenv("KERNELPKG_CACHE", str(tmp_path / "cache"))
+    if not request.node.get_closest_marker("slow"):  # those install with the user's pip settings
+        monkeypatch.setenv("HOME", str(tmp_path / "user"))  # `run` seeds folders in the home
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("KERNELPKG_ARCH", "9.0")
     return tmp_path / "cache"

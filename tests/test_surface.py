@@ -189,5 +189,6 @@ def test_json_keys(scale, registry, tmp_path, monkeypatch):
     )
     assert (
         shape(json.loads(run("run", *script).stdout))
-        == "ok status warm caches[name seeded served added moved_to] modules unused"
+        == "ok status warm caches[name seeded served added moved_to hits differences] modules "
+        "unused work[tool verb what seconds caller covered] unseen"
     )

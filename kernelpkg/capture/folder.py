@@ -1,116 +1,103 @@
-"""One tool's cache while a command runs."""
+"""One folder of one cache: which files the command wrote there, and which it read."""
 
 import os
-import re
-import shutil
-from collections.abc import Iterator, Mapping
+import tempfile
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from kernelpkg.adapters.tools import Tool
-from kernelpkg.files import unique_name, writing_to
-from kernelpkg.sources.hashing import Stamp, hash_source, stamp_of
+from kernelpkg.capture.adapter import CacheAdapter
+from kernelpkg.sources.hashing import hash_source
+
+# Every seeded file has this modification time, in 1990. So runs that share a folder can tell each
+# other's seeding from a compile, with no lock.
+SEEDED_NS = 631_152_000 * 10**9
 
 
 class Folder:
-    """Seed it, `watch` it, run the command, and then ask what was `added` and what was `read`."""
+    """Files count as the command's if they were written after `began`, a `time.monotonic_ns()`."""
 
-    def __init__(self, tool: Tool, path: Path) -> None:
-        self.tool = tool
+    def __init__(self, adapter: CacheAdapter, path: Path, began: int) -> None:
+        self.adapter = adapter
         self.path = path
-        self._before: dict[str, Stamp] = {}
+        self.seeded: dict[str, list[str]] = {}  # the files of each entry that came from a bundle
+        self.unlike_bundle: list[str] = []  # entries that were here already, with other content
+        self.shows_reads = False
+        self._since = _clock(path) - (time.monotonic_ns() - began)
         self._results: dict[str, str | None] = {}
-        self._since = 0
 
-    def seed(self, files: Mapping[str, Path]) -> list[str]:
-        """Copy in the entries that are not here, each by one rename, and return their names."""
-        entries: dict[str, dict[str, Path]] = {}
-        for name, source in files.items():
-            entries.setdefault(self.tool.entry_of(name), {})[name] = source
-        with writing_to(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            draft = self.path / f".{unique_name()}"
-            try:
-                return [entry for entry, own in entries.items() if self._add(entry, own, draft)]
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+    def watch(self) -> None:
+        """Get ready to tell what is written and read. Call it after seeding."""
+        if self.adapter.rewrites:
+            old = (name for name, status in self.scan() if not self._is_new(status))
+            self._results = {name: hash_source(f"{self.path}/{name}") for name in old}
+        if self.seeded and self.adapter.verb == "compiled":
+            self.shows_reads = _forget_reads(
+                [self.path / n for e in self.seeded.values() for n in e]
+            )
 
-    def watch(self, since_ns: int = 0) -> None:
-        """From now on, or, for a folder that was learnt of afterwards, from an earlier time."""
-        self._since = since_ns
-        if not since_ns:
-            self._before = {name: stamp_of(status) for name, status in self.scan()}
-        if self.tool.is_tuning:  # a tuner may write its file back though it measured nothing
-            self._results = {name: hash_source(f"{self.path}/{name}") for name in self._before}
-
-    def forget_reads(self, entries: list[str]) -> bool:
-        """Age these entries' access times, which any read then renews. False if none would."""
-        wanted = set(entries)
-        paths = [self.path / name for name, _ in self.scan() if self.tool.entry_of(name) in wanted]
-        try:
-            if paths:
-                _age(paths[0])
-                paths[0].read_bytes()
-                if not paths[0].stat().st_atime_ns:
-                    return False
-            for path in paths:
-                _age(path)
-        except OSError:
-            return False
-        return True
-
-    def read(self) -> set[str]:
-        """The entries that have been read since `forget_reads`."""
-        return {self.tool.entry_of(name) for name, status in self.scan() if status.st_atime_ns}
-
-    def added(self) -> list[str]:
-        """The files that are new or rewritten."""
+    def written(self) -> list[str]:
+        """Return the files that are new or have changed."""
         return sorted(
             name
             for name, status in self.scan()
-            if status.st_ctime_ns >= self._since
-            and self._before.get(name) != stamp_of(status)
+            if self._is_new(status)
             and not (name in self._results and self._results[name] == self._hash(name))
         )
 
+    def has_older_files(self) -> bool:
+        """Return True if the cache held anything before the command started."""
+        return not all(self._is_new(status) for _, status in self.scan())
+
+    def read(self) -> set[str]:
+        """Return the seeded entries that have been read."""
+        found = set()
+        for entry, names in self.seeded.items():
+            with suppress(OSError):
+                if any(os.stat(self.path / name).st_atime_ns for name in names):
+                    found.add(entry)
+        return found
+
     def scan(self) -> Iterator[tuple[str, os.stat_result]]:
-        top = str(self.path)
-        for folder, _, names in os.walk(top):
-            for path in (f"{folder}/{name}" for name in names):
-                name = path[len(top) + 1 :]
-                if self.tool.holds(name) or self.tool.shows_work(name):
-                    with suppress(OSError):
-                        yield name, os.stat(path)
+        """Yield the path and status of each file that the cache holds, or that shows work."""
+        for name in walk(self.path):
+            if self.adapter.holds(name) or self.adapter.shows_work(name):
+                with suppress(OSError):
+                    yield name, os.stat(f"{self.path}/{name}")
+
+    def _is_new(self, status: os.stat_result) -> bool:
+        return status.st_ctime_ns >= self._since and status.st_mtime_ns != SEEDED_NS
 
     def _hash(self, name: str) -> str | None:
         return hash_source(f"{self.path}/{name}")
 
-    def _add(self, entry: str, files: Mapping[str, Path], draft: Path) -> bool:
-        target = self.path / entry
-        if target.is_dir():
-            with suppress(OSError):
-                target.rmdir()  # Triton makes an entry's folder just to look in it
-        if os.path.lexists(target):
+
+def walk(top: Path) -> Iterator[str]:
+    """Yield the relative path of each file below `top`."""
+    start = len(str(top)) + 1
+    for folder, _, names in os.walk(top):
+        yield from (f"{folder}/{name}"[start:] for name in names)
+
+
+def _clock(folder: Path) -> int:
+    """Return the time on a folder's file system, which a file server keeps by its own clock."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, prefix=".") as file:
+            return os.fstat(file.fileno()).st_ctime_ns
+    except OSError:  # a missing folder has no old files, and a read-only one gets no new ones
+        return time.time_ns() if folder.exists() else 0
+
+
+def _forget_reads(paths: list[Path]) -> bool:
+    """Zero these files' access times. Return False if a read would not renew them."""
+    try:
+        os.utime(paths[0], ns=(0, SEEDED_NS))
+        paths[0].read_bytes()
+        if not paths[0].stat().st_atime_ns:
             return False
-        for name, source in files.items():
-            copy(self.tool, source, draft / name, str(self.path / name))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            (draft / entry).rename(target)
-        except OSError:
-            if not target.exists():  # or else another run has just seeded it
-                raise
-        return True
-
-
-def copy(tool: Tool, source: Path, target: Path, final: str) -> None:
-    """Copy a file that will be read at the path `final`."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if re.fullmatch(tool.relocated, final):
-        target.write_bytes(tool.relocate(source.read_bytes(), final))
-    else:
-        shutil.copyfile(source, target)  # not a link: a tool that edits it must not edit a bundle
-
-
-def _age(path: Path) -> None:
-    os.utime(path, ns=(0, path.stat().st_mtime_ns))
+        for path in paths:
+            os.utime(path, ns=(0, SEEDED_NS))
+    except OSError:
+        return False
+    return True

@@ -1,86 +1,86 @@
-"""What a command added to a cache, as a `files` module that is bound to this host."""
+"""Write a recording: a folder for each module, with its manifest and its files."""
 
 import os
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import tomli_w
 
-from kernelpkg import log
-from kernelpkg.adapters.tools import Tool
-from kernelpkg.capture.folder import Folder, copy
-from kernelpkg.errors import HostError, InputError
+from kernelpkg.capture.secrets import name_of_secret_in
+from kernelpkg.errors import InputError
 from kernelpkg.files import unique_name, writing_to
-from kernelpkg.model.host import Host
 from kernelpkg.model.manifest import FILE_NAME, Manifest
 from kernelpkg.model.names import slug
 from kernelpkg.sources.local import bind
-
-_HEADER = "# Written by `kernelpkg record`.\n"
-
-
-def captured(folders: Sequence[Folder]) -> dict[str, Path]:
-    """Each entry that was added to, whole."""
-    files: dict[str, Path] = {}
-    for folder in reversed(folders):
-        tool = folder.tool
-        entries = set(map(tool.entry_of, filter(tool.holds, folder.added())))
-        files |= {n: folder.path / n for n, _ in folder.scan() if tool.entry_of(n) in entries}
-    return files
+from kernelpkg.sources.recorded import HEADER
 
 
-def write_module(
-    tool: Tool, files: dict[str, Path], host: Host, out: Path, prefix: str, version: str | None
-) -> Path:
-    """Write a module's folder in `out`, in place of an earlier recording. Returns its manifest."""
-    name = f"{prefix}/{tool.name}"
-    manifest = Manifest(
-        name,
-        version or "0",
-        ("files",),
-        kind="files",
-        archs=(host.arch._replace(suffix=""),),
-        generated=True,
-        requires=_binding(tool, host),
-    )
-    target, draft = out / slug(name), out / f".{unique_name()}"
-    if os.path.lexists(target) and not _is_recording(target):
-        raise InputError(f"{target} is in the way, and is not a recording", "choose another -o")
+class Recorded(NamedTuple):
+    """One module to write. A manifest with no version is labelled with a hash of its content."""
+
+    manifest: Manifest
+    files: Iterable[tuple[str, bytes]]
+    suffix: str = ""  # tells the folders of a module's variants apart
+
+
+def write_module(variants: Sequence[Recorded], out: Path, secrets: Mapping[str, str]) -> list[Path]:
+    """Replace the earlier recording of one module in `out`, and return the new manifests' paths.
+
+    The old folders are moved away only when the new ones are complete.
+    """
+    name = slug(variants[0].manifest.name)
+    old = [*out.glob(name), *out.glob(f"{name}+*")]
+    for folder in old:
+        if not _is_untouched_recording(folder):
+            raise InputError(f"{folder} is in the way, and is not a recording", "choose another -o")
+    draft = out / f".{unique_name()}"
+    names = [name + variant.suffix for variant in variants]
     try:
         with writing_to(out):
-            for member, source in files.items():
-                copy(tool, source, draft / "new/files" / member, f"/{member}")
-            if version is None:  # a registry never rebinds a label, so each content gets its own
-                key = bind(manifest, {".": str(draft / "new")}).key
-                manifest = manifest._replace(version=f"0+{key[:12]}")
-            (draft / "new" / FILE_NAME).write_text(_HEADER + tomli_w.dumps(manifest.to_table()))
-            if target.exists():
-                target.rename(draft / "old")
-            (draft / "new").rename(target)
+            for variant, folder_name in zip(variants, names, strict=True):
+                _write_folder(variant, draft / folder_name, secrets)
+            for folder in old:
+                folder.rename(draft / unique_name())
+            for folder_name in names:
+                (draft / folder_name).rename(out / folder_name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    return target / FILE_NAME
+    return [out / folder_name / FILE_NAME for folder_name in names]
 
 
-def _binding(tool: Tool, host: Host) -> dict[str, str]:
-    requires = tool.requirements(host)
-    if tool.is_tuning and "gpu" not in requires:
-        raise HostError(
-            f"{tool.name} holds tuning results, and the GPU's model is unknown",
-            "declare it, as in KERNELPKG_GPU='NVIDIA H200'",
-        )
-    packages = [name for name in tool.binds if name.startswith("package:")]
-    if packages and not requires.keys() & packages:
-        log.warn(
-            f"{tool.name} is bound to no library's version, since this Python has no "
-            f"{packages[0].partition(':')[2]}; run kernelpkg from the command's own environment"
-        )
-    return requires
+def secret_error(name: str, content: bytes, secrets: Mapping[str, str]) -> InputError | None:
+    """Return an error if a file's name or content holds a secret."""
+    if secret := name_of_secret_in(os.fsencode(name), secrets):
+        name = "a file's name"
+    elif not (secret := name_of_secret_in(content, secrets)):
+        return None
+    return InputError(
+        f"{name} holds the value of {secret}", f"record again with {secret} unset or changed"
+    )
 
 
-def _is_recording(folder: Path) -> bool:
+def _write_folder(module: Recorded, folder: Path, secrets: Mapping[str, str]) -> None:
+    def write(name: str, content: bytes) -> None:
+        if error := secret_error(name, content, secrets):
+            raise error
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+    for name, content in module.files:
+        write(name, content)
+    manifest = module.manifest
+    if not manifest.version:  # a registry never rebinds a label, so each content gets its own
+        manifest = manifest._replace(version=f"0+{bind(manifest, {'.': str(folder)}).key[:12]}")
+    write(FILE_NAME, f"{HEADER}\n{tomli_w.dumps(manifest.to_table())}".encode())
+
+
+def _is_untouched_recording(folder: Path) -> bool:
+    """Return True if `record` wrote this folder and it lists no patches."""
     try:
-        return (folder / FILE_NAME).read_bytes().startswith(_HEADER.encode())
+        text = (folder / FILE_NAME).read_text(errors="replace")
     except OSError:
         return False
+    return text.startswith(HEADER) and not re.search(r"^\s*patches\s*=", text, re.M)

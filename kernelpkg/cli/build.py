@@ -26,6 +26,7 @@ from kernelpkg.model.arch import parse_archs, parse_cudas
 from kernelpkg.model.names import check_version
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import find_all
+from kernelpkg.sources.recorded import check_recorded
 
 
 def _shard(_ctx: click.Context, _param: click.Parameter, text: str | None) -> Shard:
@@ -94,8 +95,11 @@ def command(
         raise click.UsageError("--publish needs a registry, and --key needs --publish")
     settings = load_settings()
     cache = Cache(settings)
+    specs = find_all(modules)
+    for spec in specs:
+        check_recorded(spec, label, bool(publish))
     matrix = Matrix(
-        find_all(modules),
+        specs,
         parse_archs(arch),
         parse_cudas(cuda),
         lambda: find_hosts(settings),

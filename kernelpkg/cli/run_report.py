@@ -1,78 +1,177 @@
-"""The report that ends `kernelpkg run`: what was served, and what was still compiled or tuned."""
+"""The report that ends `kernelpkg run`: the verdict, and then its evidence."""
 
-from collections.abc import Mapping, Sequence
+import os
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
 
 from kernelpkg import log
-from kernelpkg.capture.session import Usage
-from kernelpkg.cli.output import plain, print_error, print_json
+from kernelpkg.capture import secrets
+from kernelpkg.capture.evidence import Work
+from kernelpkg.capture.run import TUNING_DECLINED
+from kernelpkg.capture.verdict import Report, Usage
+from kernelpkg.cli.output import plain
 from kernelpkg.errors import MissError
 from kernelpkg.model.codec import Json
-from kernelpkg.runtime.journal import Event
+from kernelpkg.settings import Settings
+
+_WIDTH = 100
+_MOST_LINES = 8  # for each tool; --json lists all
+_LONGEST_COMMAND = 400
 
 
-def report(
-    caches: Sequence[Usage],
-    modules: Sequence[Event],
-    unused: Mapping[str, str],
-    status: int,
-    require_warm: bool,
-    as_json: bool,
-) -> bool:
-    """Print it, to stderr unless it is JSON. Returns whether the run is as warm as required."""
-    cold = [usage.tool.name for usage in caches if usage.added]
-    cold += [event.name for event in modules if event.outcome != "served"]
-    passed = not (cold and require_warm)
-    if as_json:
-        print_json(
-            {
-                "ok": passed and not status,
-                "status": status,
-                "warm": not cold,
-                "caches": list(map(_to_json, caches)),
-                "modules": [event._asdict() for event in modules],
-                "unused": dict(unused),
-            }
-        )
-    else:
-        lines = [*map(_describe, caches)]
-        lines += (
-            f"{e.name}: {e.outcome}" + (f" ({e.reason})" if e.reason else "") for e in modules
-        )
-        verdict = f"not warm: {', '.join(cold)}" if cold else "warm: nothing was compiled or tuned"
-        verdict += f" (the command exited with {status})" if status else ""
-        log.info(plain("\n  ".join([verdict, *lines])))
-    if not passed:
-        print_error(
-            MissError(
-                f"the start was not warm: {', '.join(cold)}",
-                "`kernelpkg record` the command again, and give `run` the result",
-            )
-        )
-    return passed
+def print_report(report: Report) -> None:
+    """Print the report on stderr."""
+    log.info("\n".join(_wrapped(line) for line in _lines(report)))
 
 
-def _work(usage: Usage) -> str:
-    return (
-        "tuned" if usage.tool.is_tuning else "fetched" if usage.tool.recognised_by else "compiled"
-    )
-
-
-def _to_json(usage: Usage) -> Json:
+def to_json(report: Report) -> Json:
     return {
-        "name": usage.tool.name,
-        "seeded": usage.seeded,
-        "served": usage.served,
-        "added": usage.added,
-        "moved_to": list(map(str, usage.moved_to)),
+        "status": report.ending.status,
+        "warm": report.is_warm,
+        "caches": [
+            {
+                "name": usage.adapter.name,
+                "seeded": usage.seeded,
+                "served": usage.served,
+                "added": usage.added,
+                "moved_to": list(map(str, usage.moved_to)),
+                "hits": usage.hits,
+                "differences": usage.differences,
+            }
+            for usage in report.caches
+        ],
+        "modules": [event._asdict() for event in report.modules],
+        "unused": dict(report.unused),
+        "work": [item._asdict() for item in report.work],
+        "unseen": report.unseen,
     }
 
 
-def _describe(usage: Usage) -> str:
-    served = "" if usage.served is None else f", {usage.served} served"
-    line = f"{usage.tool.name}: {usage.seeded} seeded{served}, {len(usage.added)} {_work(usage)}"
-    if usage.moved_to:
-        line += (
-            f" (the command chose the folder {usage.moved_to[0]}; "
-            f"set {usage.tool.variable} to that, and it is seeded)"
+def not_warm_error(report: Report, argv: Sequence[str], settings: Settings) -> MissError:
+    """Return the error of --require-warm, with the commands that would make the start warm."""
+    uncovered = [item.tool for item in report.work if not item.covered]
+    uncovered += (event.name for event in report.modules if event.outcome == "not covered")
+    missed = [event for event in report.modules if event.outcome == "missed"]
+    if uncovered:
+        hint = (
+            f"a recording cannot spare the work of {_some(uncovered)}; do that work before the "
+            "start, as when the image is built"
         )
-    return line
+    elif missed:
+        hint = f"name the manifest of {_some([e.name for e in missed])} as a MODULE of `run`"
+    elif TUNING_DECLINED in report.unused.values() and all(w.verb == "tuned" for w in report.work):
+        hint = "add --shipped-tuning, to use the recording's tuning results"
+    else:
+        return MissError(_wrapped(_refusal(report), 7), _recording_hint(argv, settings))
+    return MissError(_wrapped(_refusal(report), 7), _wrapped(hint, 6))
+
+
+def _refusal(report: Report) -> str:
+    return f"the start was not warm: {_some(report.cold)}"
+
+
+def _recording_hint(argv: Sequence[str], settings: Settings) -> str:
+    """Return two commands to paste. A command that is long or holds a secret is not repeated."""
+    words = list(map(shlex.quote, argv))
+    text = " ".join(words)
+    known = secrets.in_environment(os.environ) | secrets.in_words(argv)
+    is_long = len(text) > _LONGEST_COMMAND or max(map(len, words)) > _WIDTH - 10
+    if is_long or not text.isprintable() or any(secret in text for secret in known):
+        words = ["COMMAND"]
+    needed = {"LOCK": ""} if settings.lock else {}  # under these two, nothing can be compiled
+    needed |= {"ON_MISS": "wait"} if settings.on_miss == "error" else {}
+    needed |= {"ARCH": ",".join(map(str, settings.arch))} if settings.arch else {}
+    variables = [
+        f"KERNELPKG_{name}={value}"
+        for name, value in needed.items()
+        if name != "ARCH" or not os.environ.get("KERNELPKG_ARCH")
+    ]
+    commands = ("record -o recorded --", "run ./recorded --shipped-tuning --")
+    lines = (_continued([*variables, f"kernelpkg {command}", *words]) for command in commands)
+    return "\n".join(["record this start, and then run from the recording:", *lines])
+
+
+def _continued(words: Sequence[str]) -> str:
+    """Join words into shell lines that fit the width."""
+    lines = [" "]
+    for word in words:
+        if len(lines[-1]) + len(word) + 3 > _WIDTH:
+            lines[-1] += " \\"
+            lines.append("   ")
+        lines[-1] += f" {word}"
+    return "\n".join(lines)
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield _verdict(report)
+    for usage in report.caches:
+        yield from _cache_lines(usage, report)
+    names = {usage.adapter.name for usage in report.caches}
+    for tool in dict.fromkeys(item.tool for item in report.work if item.tool not in names):
+        yield f"  {tool}: not covered"
+        yield from _work_lines([item for item in report.work if item.tool == tool])
+    served = [event.name for event in report.modules if event.outcome == "served"]
+    if served:
+        yield f"  {_counted(len(served), 'module')} served"
+    for event in report.modules:
+        if event.outcome != "served":
+            seconds = f" in {event.seconds:.1f} s" if event.seconds else ""
+            yield f"  {event.name}: {event.outcome}{seconds}" + f" ({event.reason})" * bool(
+                event.reason
+            )
+    yield from (f"  {name}: not used: {reason}" for name, reason in report.unused.items())
+    yield from (f"  not seen: {text}" for text in report.unseen)
+
+
+def _verdict(report: Report) -> str:
+    causes = [f"the command failed with status {report.ending.status}"] * report.ending.failed
+    causes += [_some(report.cold)] * bool(report.cold)
+    return (
+        f"not warm: {'; '.join(causes)}"
+        if causes
+        else "warm: nothing was compiled, tuned or fetched"
+    )
+
+
+def _cache_lines(usage: Usage, report: Report) -> Iterator[str]:
+    adapter = usage.adapter
+    counts = [f"{usage.seeded} seeded"]
+    counts += [f"{usage.served} served"] * (usage.served is not None)
+    counts += [f"{len(usage.added)} {adapter.verb}"]
+    counts += [_counted(usage.hits, "hit")] if usage.hits else []
+    yield f"  {adapter.name}: {', '.join(counts) if adapter.files else 'not covered'}"
+    yield from (f"    {difference}" for difference in usage.differences[:_MOST_LINES])
+    yield from _work_lines([item for item in report.work if item.tool == adapter.name])
+    if report.ending.failed and usage.unlike_bundle and not adapter.is_tuning:
+        yield "    these were there already and differ from the recording; one may be damaged:"
+        yield from (
+            f"      {path.name} in {path.parent}" for path in usage.unlike_bundle[:_MOST_LINES]
+        )
+
+
+def _work_lines(work: Sequence[Work]) -> Iterator[str]:
+    for item in work[:_MOST_LINES]:
+        seconds = "" if item.seconds is None else f"{item.seconds:.1f} s"
+        caller = f", started by {item.caller}" if item.caller else ""
+        yield f"    {seconds:>8}  {item.verb} {item.what}{caller}"
+    if rest := work[_MOST_LINES:]:
+        total = sum(item.seconds or 0 for item in rest)
+        yield f"    {f'{total:.1f} s' if total else '':>8}  and {len(rest)} more"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _some(names: Sequence[str], most: int = 5) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
+
+
+def _wrapped(line: str, prefix: int = 0) -> str:
+    """Fold a line to the width, less `prefix` columns that are printed before it."""
+    line = plain(line)
+    indent = " " * (len(line) - len(line.lstrip()) + 4)
+    return textwrap.fill(line, _WIDTH - prefix, subsequent_indent=indent, break_on_hyphens=False)

@@ -1,6 +1,7 @@
 """This machine's answers to a bundle's requirements, found without importing what they describe.
 
 cpu, glibc, glibcxx, cxxabi, tvm-ffi    what a `library` was built against
+cpu-features                            a hash of the CPU's instruction sets
 cuda                                    the CUDA runtime of this Python's torch
 python                                  as in 3.12
 package:NAME                            the version of an installed distribution
@@ -20,12 +21,18 @@ from kernelpkg.files import list_folder
 from kernelpkg.model.host import version_tuple
 
 _SOURCES = (".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".jinja", ".py")  # the DSLs are Python
+_INSTRUCTION_SETS = (
+    r"\b(?:avx|amx|apx|sse|ssse|bmi|fma|f16c|abm|adx|movbe|popcnt|gfni|v?aes|v?pclmul|sha"  # x86
+    r"|asimd|sve|sme|bf16|i8mm|fphp|atomics|crc32|i?lrcpc)\w*"  # Arm
+)
 
 
 def lookup(name: str) -> str | None:
     match name.partition(":"):
         case "cpu", "", "":
             return os.uname().machine
+        case "cpu-features", "", "":
+            return _cpu_features()
         case "python", "", "":
             return f"{sys.version_info.major}.{sys.version_info.minor}"
         case "glibc", "", "":
@@ -89,11 +96,23 @@ def _sources_hash(package: str) -> str | None:
     for path in sorted(path for path in paths if path.endswith(_SOURCES)):
         try:
             with open(path, "rb") as file:
-                content = hashlib.sha256(file.read()).digest()
+                content = hashlib.file_digest(file, "sha256").digest()
         except OSError:
             return None
         digest.update(os.fsencode(path[len(top) :]) + b"\0" + content)
     return digest.hexdigest()[:16]
+
+
+@functools.cache
+def _cpu_features() -> str | None:
+    """Return a hash of the features that -march=native may use. The others vary by kernel."""
+    try:
+        with open("/proc/cpuinfo") as file:
+            line = next((line for line in file if line.startswith(("flags", "Features"))), "")
+    except OSError:
+        return None
+    features = sorted(re.findall(_INSTRUCTION_SETS, line))
+    return hashlib.sha256(" ".join(features).encode()).hexdigest()[:12] if line else None
 
 
 def _glibc() -> str | None:

@@ -128,7 +128,10 @@ class Acquisition:
                 return
         self._miss = f"no bundle for {self.host}: {found.reason}"
         if self.settings.on_miss == "error":
-            raise MissError(self._miss, "run `kernelpkg prewarm` first, or unset KERNELPKG_ON_MISS")
+            raise MissError(
+                self._miss,
+                f"run `{self._wanted.command('prewarm')}` first, or unset KERNELPKG_ON_MISS",
+            )
         if self._jobs and (failure := self._job.failure()):
             raise failure
         if self._jobs and self._job.is_running(self._cache.patience):
@@ -136,7 +139,7 @@ class Acquisition:
         if len(self._jobs) >= _JOBS:
             raise MissError(
                 f"{self._miss}; {_JOBS} background jobs ended without it (log: {self._job.log})",
-                "run `kernelpkg prewarm` to see why",
+                f"run `{self._wanted.command('prewarm')}` to see why",
             )
         from kernelpkg.runtime.job import start_or_join  # which a hit need not import
 

@@ -1,6 +1,6 @@
-"""What FlashInfer asked for in a command and in all of its child processes.
+"""Which modules a command and its child processes asked for, and what became of each.
 
-A journal is a folder that they share. None of them needs a lock:
+A journal is a folder that they share with `record` or `run`. None of them needs a lock:
 
     events/ID.json          a module's name, and what became of it
     manifests/ID/           its manifest and its own files, if this folder is there to take them
@@ -8,17 +8,13 @@ A journal is a folder that they share. None of them needs a lock:
     unserved                written by a Python that could not import kernelpkg
 """
 
-import itertools
 import os
-import re
 import shutil
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kernelpkg import log
-from kernelpkg.errors import InputError
 from kernelpkg.files import (
     list_folder,
     make_folder,
@@ -27,70 +23,87 @@ from kernelpkg.files import (
     write_atomically,
     writing_to,
 )
-from kernelpkg.model import codec, limits, refs, user_toml
+from kernelpkg.model import codec, limits, refs
 from kernelpkg.model.codec import Json
-from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
-from kernelpkg.model.names import slug, unslug
+from kernelpkg.model.identity import Inputs
+from kernelpkg.model.manifest import Manifest, parse_manifest
+from kernelpkg.model.names import unslug
 from kernelpkg.runtime.acquire import MISSES
 from kernelpkg.settings import Settings
+from kernelpkg.sources import recorded
 from kernelpkg.sources.local import Sources
 
 EventKind = Literal["served", "compiled", "missed", "not covered", "failed"]
 
-_HEADER = "# Written by `kernelpkg record`."
 _STARTUP = Path(__file__).parents[1] / "startup"
+_MANIFEST, _FILES = "manifest.json", "files"
 
 
 class Event(NamedTuple):
     name: str
     outcome: EventKind
     reason: str = ""
+    seconds: float = 0.0  # how long a process waited for it to be compiled
 
 
 def environment(journal: Path, record: bool = False) -> dict[str, str]:
-    """Variables that turn the hook on in a command, and make it write to `journal`."""
+    """Return the variables that make a command write to `journal`.
+
+    They turn the FlashInfer hook on, unless the user has set KERNELPKG_FLASHINFER.
+    """
     if record:
         make_folder(journal / "manifests")
-    return hook_environment() | {"KERNELPKG_JOURNAL": str(journal.absolute())}
+    variables = hook_environment() | {"KERNELPKG_JOURNAL": str(journal.absolute())}
+    if os.environ.get("KERNELPKG_FLASHINFER", "").strip():
+        del variables["KERNELPKG_FLASHINFER"]
+    return variables
 
 
 def hook_environment() -> dict[str, str]:
-    """Variables that turn the hook on in any Python, whether or not it has `kernelpkg.pth`."""
+    """Return the variables that turn the hook on in any Python, with or without kernelpkg.pth."""
     path = dict.fromkeys([str(_STARTUP), *filter(None, os.getenv("PYTHONPATH", "").split(":"))])
     return {"KERNELPKG_FLASHINFER": "1", "PYTHONPATH": os.pathsep.join(path)}
 
 
-def note(settings: Settings, name: str, outcome: EventKind, reason: str = "") -> None:
+def is_recording(settings: Settings) -> bool:
+    """Return True in a process that `record` started."""
+    return bool(settings.journal and (settings.journal / "manifests").is_dir())
+
+
+def note(settings: Settings, event: Event) -> None:
+    """Add an event to the journal, if there is one."""
     if settings.journal and settings.journal.is_dir():  # a daemon may outlive its command
-        data = codec.encode(Event(name, outcome, reason)._asdict())
+        data = codec.encode(event._asdict())
         try:
             write_atomically(settings.journal / "events" / f"{codec.sha256(data)}.json", data)
         except OSError as error:
-            log.warn(f"cannot note {name} in {settings.journal}: {error.strerror}")
+            log.warn(f"cannot note {event.name} in {settings.journal}: {error.strerror}")
 
 
-def keep_manifest(settings: Settings, sources: Sources) -> None:
-    if not (settings.journal and (settings.journal / "manifests").is_dir()):
+def keep_manifest(settings: Settings, sources: Sources, inputs: Inputs | None = None) -> None:
+    """Under `record`, keep a module's manifest and own files, and the `inputs` of its build."""
+    if not (settings.journal and is_recording(settings)):
         return
-    manifest = sources.manifest
-    own = sources.roots.get(refs.OWN)
-    identity = codec.digest_of([manifest.name, sources.key, own and os.path.basename(own)])
+    manifest, own = sources.manifest, sources.roots[refs.OWN]
+    identity = codec.digest_of([manifest.name, sources.key, os.path.basename(own)])
     folder = settings.journal / "manifests" / "+".join([identity, *map(str, manifest.archs)])[:200]
-    if not folder.exists():
-        draft = settings.journal / unique_name()
-        with writing_to(settings.journal):
-            if own:
-                shutil.copytree(own, draft, ignore=shutil.ignore_patterns(".*.tmp"))
-            write_atomically(draft / FILE_NAME, _format(manifest))
+    with writing_to(settings.journal):
+        if not folder.exists():
+            draft = settings.journal / unique_name()
+            shutil.copytree(own, draft / _FILES, ignore=shutil.ignore_patterns(".*.tmp"))
+            write_atomically(draft / _MANIFEST, codec.encode({"table": manifest.to_table()}))
             with suppress(OSError):  # another rank was first
                 draft.rename(folder)
+        if inputs:
+            data = recorded.encode_inputs(sources, inputs)
+            write_atomically(folder / _FILES / recorded.FILE_NAME, data)
 
 
 def read(journal: Path) -> list[Event]:
-    """A module that one rank compiled is not also listed as served to the others."""
+    """Return the events. A module that one rank compiled is not listed as served to the others."""
 
     def parse(document: Json) -> Event:
-        return Event(document["name"], document["outcome"], document["reason"])
+        return Event(*(document[field] for field in Event._fields))
 
     events = [
         codec.decode(read_bounded(path, limits.MIB), str(path), parse)
@@ -103,45 +116,21 @@ def read(journal: Path) -> list[Event]:
         if (name := unslug(path.name)) not in hooked:
             events.append(Event(name, "missed", path.read_text()))
     cold = {event.name for event in events if event.outcome != "served"}
-    return sorted(e for e in events if e.outcome != "served" or e.name not in cold)
+    longest = {e[:3]: e for e in sorted(events) if e.outcome != "served" or e.name not in cold}
+    return list(longest.values())
 
 
-def write_manifests(journal: Path, out: Path) -> dict[str, Path]:
-    """Give each recorded module a folder in `out`, in place of any that an earlier run wrote."""
-    recorded: dict[str, tuple[Manifest, Path]] = {}
+def recorded_modules(journal: Path) -> dict[str, dict[str, tuple[Manifest, Path]]]:
+    """Return each kept module's variants: by their identities, a manifest and a folder of files.
+
+    A variant that several kinds of GPU asked for lists all of their archs.
+    """
+    modules: dict[str, dict[str, tuple[Manifest, Path]]] = {}
     for entry in list_folder(journal / "manifests"):
         folder = journal / "manifests" / entry
-        manifest = parse_manifest(user_toml.parse_toml((folder / FILE_NAME).read_bytes()))
-        identity = entry.partition("+")[0]
-        archs = {*manifest.archs, *(recorded[identity][0].archs if identity in recorded else ())}
-        recorded[identity] = manifest._replace(archs=tuple(sorted(archs))), folder
-    uses = Counter(manifest.name for manifest, _ in recorded.values())
-    written = {}
-    with writing_to(out):
-        stale = [p for n in uses for p in (*out.glob(slug(n)), *out.glob(f"{slug(n)}+*"))]
-        for folder in itertools.filterfalse(_is_recording, stale):
-            raise InputError(f"{folder} is in the way, and is not a recording", "choose another -o")
-        for folder in stale:
-            shutil.rmtree(folder)
-        for identity, (manifest, folder) in recorded.items():
-            name = slug(manifest.name) + (f"+{identity[:8]}" if uses[manifest.name] > 1 else "")
-            shutil.copytree(folder, out / name, dirs_exist_ok=True)
-            write_atomically(out / name / FILE_NAME, _format(manifest))
-            written[name] = out / name / FILE_NAME
-    return dict(sorted(written.items()))
-
-
-def _is_recording(folder: Path) -> bool:
-    """One that has been given patches holds somebody's work."""
-    try:
-        text = (folder / FILE_NAME).read_text(errors="replace")
-    except OSError:
-        return False
-    return text.startswith(_HEADER) and not re.search(r"^\s*patches\s*=", text, re.M)
-
-
-def _format(manifest: Manifest) -> bytes:
-    import tomli_w  # a server that is not being recorded never needs it
-
-    header = f"{_HEADER} Build it with FlashInfer {manifest.version}.\n"
-    return (header + tomli_w.dumps(manifest.to_table())).encode()
+        data = (folder / _MANIFEST).read_bytes()
+        manifest = codec.decode(data, entry, lambda document: parse_manifest(document["table"]))
+        variants, identity = modules.setdefault(manifest.name, {}), entry.partition("+")[0]
+        archs = {*manifest.archs, *(variants[identity][0].archs if identity in variants else ())}
+        variants[identity] = manifest._replace(archs=tuple(sorted(archs))), folder / _FILES
+    return dict(sorted(modules.items()))

@@ -30,12 +30,12 @@ class _Trigger:
         self.fired = True
         try:
             from kernelpkg.adapters.flashinfer import hook
-            from kernelpkg.jit import imports
+            from kernelpkg.startup._kernelpkg import imports
         except ImportError as error:
             _step_aside(f"{sys.executable} cannot serve FlashInfer: {error}")
             return None
         hook.serve_all()
-        return imports.WATCHER.find_spec(name)
+        return imports.FINDER.find_spec(name)
 
 
 if os.environ.get("KERNELPKG_FLASHINFER", "").strip().lower() not in (

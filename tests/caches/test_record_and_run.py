@@ -1,37 +1,25 @@
 """`record` and `run` around a small program that keeps files as the real tools do."""
 
-import json
 import os
 import shutil
 import sys
 import textwrap
-import tomllib
 from pathlib import Path
 
 import pytest
 
+from tests.caches.kit import GEMM, OTHER_GEMM, TUNED, install, manifest, new_pod, record, run, tool
 from tests.support.bundles import snapshot, write_module
 from tests.support.program import kernelpkg
 
-# For each VARIABLE:PATH, prints the file's content, after making the file if it is not there.
-TOOL = """
-import os, pathlib, sys
-for argument in sys.argv[1:]:
-    variable, _, path = argument.partition(":")
-    if "=" in variable:
-        os.environ.update([variable.split("=")])
-        continue
-    file = pathlib.Path(os.environ.get(variable) or os.environ["HOME"], path)
-    if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(os.environ.get("CONTENT", "made now"))
-        file.with_name(file.name + ".lock").touch()
-    print(file.read_text())
-"""
-GEMM = "DG_JIT_CACHE_DIR:cache/kernel.gemm.1/kernel.cubin"
-OTHER_GEMM = "DG_JIT_CACHE_DIR:cache/kernel.gemm.2/kernel.cubin"
-TUNED = "FLASHINFER_AUTOTUNE_CACHE_DIR:v2/e/entries/op.json"
 EVERY_CACHE = {
+    "vllm": "VLLM_CACHE_ROOT:modelinfos/qwen3.json",
+    "vllm-autotune": "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR:abc/autotune_configs.json",
+    "sglang-autotune": "SGLANG_CACHE_DIR:flashinfer/autotune/abc/rank_0.json",
+    "inductor": "TORCHINDUCTOR_CACHE_DIR:fxgraph/ab/fabc/graph",
+    "inductor-cpu": "TORCHINDUCTOR_CACHE_DIR:ab/cabc.main.so",
+    "cuda-driver": "CUDA_CACHE_PATH:a/b/c0de",
+    "flashinfer-cubin": "FLASHINFER_CUBIN_DIR:abc/fmha/k.cubin",
     "triton": "TRITON_CACHE_DIR:KEY/add.cubin",
     "triton-autotune": "TRITON_CACHE_DIR:KEY2/add.autotune.json",
     "deepgemm": GEMM,
@@ -46,45 +34,21 @@ EVERY_CACHE = {
 }
 
 
-def tool(*arguments):
-    return "--", sys.executable, "-c", TOOL, *arguments
-
-
-def record(*files, **options):
-    env = {"CONTENT": "recorded"} | options.pop("env", {})
-    return kernelpkg("record", "-o", "recorded", *tool(*files), env=env, **options)
-
-
-def run(*arguments, **options):
-    """The report, and what the command printed."""
-    result = kernelpkg("run", "--json", *arguments, **options)
-    return json.loads(result.stdout), result.stderr
-
-
-def manifest(name):
-    return tomllib.loads(Path(f"recorded/caches~{name}/module.toml").read_text())
-
-
-def install(package, version):
-    Path(f"site/{package}-{version}.dist-info").mkdir(parents=True)
-    return {"PYTHONPATH": os.pathsep.join([os.path.abspath("site"), *sys.path])}
-
-
 def test_every_cache_is_recorded_published_locked_and_served_on_another_machine(tmp_path, cache):
     record(*EVERY_CACHE.values())
     assert sorted(os.listdir("recorded")) == sorted(f"caches~{name}" for name in EVERY_CACHE)
     assert not list(Path("recorded").rglob("*.lock"))
     kernelpkg("build", "recorded", "--publish", "registry")
     kernelpkg("lock", "recorded", "--registry", "registry", "-o", "kernels.lock")
-    for folder in ("recorded", cache, "home/.cache"):
-        shutil.rmtree(folder, ignore_errors=True)
+    for folder in ("recorded", cache, "home"):
+        shutil.rmtree(folder)
 
     flags = "--lock", "kernels.lock", "--registry", "registry", "--shipped-tuning"
     report, printed = run(*flags, "--require-warm", *tool(*EVERY_CACHE.values()))
     assert printed.count("recorded\n") == len(EVERY_CACHE)
     assert report["warm"]
     assert {c["name"]: c["seeded"] for c in report["caches"]} == dict.fromkeys(EVERY_CACHE, 1)
-    assert not os.listdir("tmpdir")
+    assert not list(Path("tmpdir").glob("kernelpkg-*"))
 
 
 def test_the_report_tells_served_from_compiled_and_can_fail_ci(cache):
@@ -92,7 +56,7 @@ def test_the_report_tells_served_from_compiled_and_can_fail_ci(cache):
     result = kernelpkg("run", "recorded", *tool(GEMM, OTHER_GEMM))
     assert result.stdout == "recorded\nmade now\n"
     assert "not warm: deepgemm" in result.stderr
-    report, _ = run("recorded", "--require-warm", *tool(GEMM, OTHER_GEMM), code=1)
+    report, _ = run("recorded", "--require-warm", *tool(GEMM, OTHER_GEMM), env=new_pod("b"), code=1)
     (usage,) = report["caches"]
     assert (usage["seeded"], usage["added"]) == (2, ["cache/kernel.gemm.2"])
     assert usage["served"] in (1, None)  # None on a noatime mount
@@ -121,11 +85,13 @@ def test_a_users_folder_is_used_and_only_added_to():
 
 def test_a_command_that_chooses_its_own_folder_is_followed():
     record("DG_JIT_CACHE_DIR=first", GEMM)
-    report, _ = run("recorded", *tool("DG_JIT_CACHE_DIR=second", GEMM))
-    assert not report["warm"]
+    report, printed = run("recorded", *tool("DG_JIT_CACHE_DIR=second", GEMM, OTHER_GEMM))
+    assert "recorded\nmade now\n" in printed
+    assert report["caches"][0]["added"] == ["cache/kernel.gemm.2"]
     assert report["caches"][0]["moved_to"] == [os.path.abspath("second")]
-    env = {"DG_JIT_CACHE_DIR": "third"}
-    assert run("recorded", *tool("DG_JIT_CACHE_DIR=third", GEMM), env=env)[0]["warm"]
+    by_a_shell = "--", "env", "DG_JIT_CACHE_DIR=third", *tool(GEMM)[1:]
+    assert run("recorded", *by_a_shell)[0]["warm"]
+    assert "lacks what was in" in record("DG_JIT_CACHE_DIR=second", GEMM).stderr
 
 
 def test_another_library_version_is_a_cold_start_or_an_error():
@@ -235,3 +201,20 @@ def test_prebuilt_cubins_are_served_in_a_folder_that_can_be_written(prefix, cach
     assert "flashinfer-cubin: 3 seeded, 1 fetched" in result.stderr
     assert result.stdout == "prebuilt" * 3 + " 1\n"
     kernelpkg("verify")
+
+
+@pytest.mark.parametrize("edit", ['patches = ["my.patch"]\n{}', '{}\npatches = ["my.patch"]'])
+def test_a_recording_that_has_been_given_patches_is_not_replaced(edit):
+    record(GEMM)
+    path = Path("recorded/caches~deepgemm/module.toml")
+    path.write_text(edit.format(path.read_text()))
+    before = snapshot(Path("recorded"))
+    assert "is in the way" in record(GEMM, code=1).stderr
+    assert snapshot(Path("recorded")) == before
+
+
+@pytest.mark.parametrize("name", ["team/llama-cache", "team/vllm"])
+def test_a_module_that_seeds_nothing_is_named(name):
+    write_module("mine", name, files={"KEY/add.json": b"{}"})
+    assert list(run("mine", "--", "true")[0]["unused"]) == [name]
+    assert f"{name}: not used" in kernelpkg("run", "mine", "--", "true").stderr

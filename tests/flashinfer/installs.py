@@ -2,13 +2,9 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
-from filelock import FileLock
-
-from tests.support.program import REPO
+from tests.support.packages import installed
 
 OLD, CURRENT, NEW = VERSIONS = ("0.6.15.post1", "0.7.2", "0.7.8")
 APP = Path(__file__).with_name("app")
@@ -17,16 +13,7 @@ HEADER = "data/include/flashinfer/fp4_layout.cuh"
 
 def install(version):
     """A folder to put on PYTHONPATH. It is fetched once, and kept in the checkout."""
-    folder = REPO / ".tools" / "flashinfer" / version
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            draft = f"{folder}.draft"
-            shutil.rmtree(draft, ignore_errors=True)
-            pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
-            subprocess.run([*pip, "--target", draft, f"flashinfer-python=={version}"], check=True)
-            os.rename(draft, folder)
-    return folder
+    return installed(f"flashinfer/{version}", "--no-deps", f"flashinfer-python=={version}")
 
 
 def using(site, workspace, *more):

@@ -217,6 +217,8 @@ print(tiny.answer(), tiny.gen_jit_spec("mine", [source]).build_and_load().answer
     files = {str(path.relative_to(recording)) for path in recording.rglob("*") if path.is_file()}
     assert files == {
         "flashinfer~tiny/module.toml",
+        "flashinfer~tiny/recorded.json",
+        "flashinfer~mine/recorded.json",
         "flashinfer~tiny/generated/tiny/tiny.cu",
         "flashinfer~tiny/generated/tiny/config.inc",
         "flashinfer~mine/module.toml",
@@ -255,4 +257,4 @@ def test_the_journal_tells_served_from_compiled_and_from_not_covered(farm, tiny_
         ("flashinfer/tiny", "served"),
     ]
     assert "FlashInfer compiles it by itself" in result.stderr
-    assert journal.write_manifests(folder, tmp_path / "out") == {}
+    assert journal.recorded_modules(folder) == {}

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelpkg.adapters.flashinfer import names
-from kernelpkg.jit.imports import around_import
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
+from kernelpkg.startup._kernelpkg.imports import after_import
 
 _RECORDED_AS_FILES = "JitSpecCuteDsl"
 
@@ -19,7 +19,9 @@ def note_bypasses(settings: Settings, nvcc_spec: type) -> None:
         def function(*args: Any, **options: Any) -> Any:
             if found := culprit(*args, **options):
                 name, builder = names.module_name(found[0]), found[1]
-                journal.note(settings, name, "not covered", f"it is built by {builder}")
+                journal.note(
+                    settings, journal.Event(name, "not covered", f"it is built by {builder}")
+                )
             return original(*args, **options)
 
         return function
@@ -39,4 +41,4 @@ def note_bypasses(settings: Settings, nvcc_spec: type) -> None:
 
     base: Any = sys.modules["flashinfer.jit.core"].JitSpec
     base.build_and_load = noting(base.build_and_load, other_spec)
-    around_import("tvm_ffi.cpp", wrap_inline)
+    after_import("tvm_ffi.cpp", wrap_inline)

@@ -16,17 +16,18 @@ from pathlib import Path
 from typing import Any
 
 from kernelpkg import log
-from kernelpkg.adapters.flashinfer import installed, names
+from kernelpkg.adapters.flashinfer import installed, names, own_build
 from kernelpkg.adapters.flashinfer.bypasses import note_bypasses
 from kernelpkg.adapters.flashinfer.commands import NotCovered
 from kernelpkg.adapters.flashinfer.serve import Request
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import KernelpkgError, MissError
-from kernelpkg.jit.imports import around_import, replace_function
+from kernelpkg.jit.patching import replace_function
 from kernelpkg.model.arch import Cuda
 from kernelpkg.runtime import journal
 from kernelpkg.runtime.library import library_path, load_library
 from kernelpkg.settings import load_settings
+from kernelpkg.startup._kernelpkg.imports import after_import, before_import
 
 SUPPORTED = "install FlashInfer 0.6.14 or newer, or upgrade kernelpkg"
 
@@ -69,8 +70,9 @@ def serve_one(name: str) -> None:
 
 def watch() -> None:
     """Attach to FlashInfer now, or when it is imported."""
-    around_import("flashinfer.jit.cpp_ext", _pin_cuda)
-    around_import("flashinfer", _attach, before=lambda: installed.prepare_import(load_settings()))
+    after_import("flashinfer.jit.cpp_ext", _pin_cuda)
+    before_import("flashinfer", _prepare_import)
+    after_import("flashinfer", _attach)
 
 
 def spec_class() -> Any:
@@ -84,6 +86,10 @@ def why_not_attachable() -> str | None:
     missing += [f"jit.cpp_ext.{name}" for name in _FLAG_NEEDS if not hasattr(flags, name)]
     version = getattr(sys.modules["flashinfer"], "__version__", "of an unknown version")
     return f"cannot attach to FlashInfer {version}: it has no {missing[0]}" if missing else None
+
+
+def _prepare_import() -> None:
+    installed.prepare_import(load_settings())
 
 
 def _pin_cuda() -> None:
@@ -201,7 +207,9 @@ def _obtain(spec: Any) -> list[Entry]:
     entries = []
     try:
         try:
-            entries = Request(spec).obtain()
+            request = Request(spec)
+            if not request.is_left_to(lambda: own_build.is_up_to_date(spec, request.sources)):
+                entries = request.obtain()
         except NotCovered as error:
             _step_aside(names.module_name(spec.name), error)
     except KernelpkgError as error:
@@ -222,7 +230,7 @@ def _peek(spec: Any) -> list[Entry]:
 def _step_aside(name: str, why: NotCovered) -> None:
     """Leave it to FlashInfer, unless the settings forbid compiling."""
     settings = load_settings()
-    journal.note(settings, name, "not covered", why.message)
+    journal.note(settings, journal.Event(name, "not covered", why.message))
     message = f"{name} is not covered: {why.message}"
     if settings.lock or settings.on_miss == "error":
         setting = "KERNELPKG_LOCK" if settings.lock else "KERNELPKG_ON_MISS"

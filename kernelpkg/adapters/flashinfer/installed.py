@@ -18,7 +18,7 @@ from typing import Any
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.host import facts
-from kernelpkg.jit.imports import replace_function
+from kernelpkg.jit.patching import replace_function
 from kernelpkg.model.arch import Arch, Cuda, parse_cuda
 from kernelpkg.settings import Settings
 

@@ -10,7 +10,7 @@ from kernelpkg.adapters.flashinfer.commands import NotCovered
 from kernelpkg.adapters.flashinfer.describe import describe, narrowed
 from kernelpkg.errors import HostError, InputError, KernelpkgError
 from kernelpkg.host import facts
-from kernelpkg.jit.imports import flashinfer_modules
+from kernelpkg.jit.patching import imported_modules
 from kernelpkg.model import user_toml
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Target
@@ -82,7 +82,7 @@ def _find_generator(name: str, arch: Arch) -> Any:
         if generator := _at(f"flashinfer.{path}") or _at(path):
             return generator
     else:
-        for module in flashinfer_modules():
+        for module in imported_modules("flashinfer"):
             if generator := vars(module).get(f"gen_{path}_module"):
                 return generator
     raise InputError(

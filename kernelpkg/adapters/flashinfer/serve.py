@@ -1,6 +1,8 @@
 """The bundles for one of FlashInfer's specs: one for each kind of GPU that it is compiled for."""
 
 import os
+import time
+from collections.abc import Callable
 from typing import Any
 
 from kernelpkg.adapters.flashinfer.commands import NotCovered
@@ -52,19 +54,35 @@ class Request:
         entries = [self._look_up(device) for device in self._by_device]
         return list(filter(None, entries)) if all(entries) else []
 
+    def is_left_to(self, has_own_build: Callable[[], bool]) -> bool:
+        """Return True under `run` if the cache misses and the tool's own build is up to date.
+
+        That start would be a hit without kernelpkg, so it must be one with it.
+        """
+        settings = self._settings
+        is_run = settings.journal and not journal.is_recording(settings)
+        is_strict = settings.lock or settings.on_miss == "error"
+        if not is_run or is_strict or self.cached() or not has_own_build():
+            return False
+        journal.note(settings, journal.Event(self.name, "served", "from its own earlier build"))
+        return True
+
     def obtain(self) -> list[Entry]:
         """Waits for the machine's one download or build."""
         journal.keep_manifest(self._settings, self.sources)
+        event, began = journal.Event(self.name, "served"), time.monotonic()
         try:
             entries = self.cached()
-            compiled = False
             if not entries:
                 entries = self._acquire()
-                compiled = self._settings.journal is not None and any(map(self._is_local, entries))
+                if self._settings.journal and any(map(self._is_local, entries)):
+                    seconds = round(time.monotonic() - began, 2)
+                    event = journal.Event(self.name, "compiled", seconds=seconds)
         except KernelpkgError as error:
-            journal.note(self._settings, self.name, "failed", error.message)
+            journal.note(self._settings, journal.Event(self.name, "failed", error.message))
             raise
-        journal.note(self._settings, self.name, "compiled" if compiled else "served")
+        journal.keep_manifest(self._settings, self.sources, entries[0].bundle.inputs)
+        journal.note(self._settings, event)
         return entries
 
     def _look_up(self, device: int) -> Entry | None:
@@ -82,7 +100,15 @@ class Request:
         if os.environ.get("FLASHINFER_DISABLE_JIT") and not settings.lock:
             raise MissError(
                 f"{self.name} is not in the cache, and FLASHINFER_DISABLE_JIT is set",
-                "run `kernelpkg download-kernels` first",
+                self._remedy(),
+            )
+        if settings.on_miss == "error":
+            device, sources = next(iter(self._by_device.items()))
+            host, pins = probe.find_host(settings, device), read_pins(settings.lock)
+            found = look_up(Cache(settings), Wanted.of(sources), host, pins)
+            raise MissError(
+                f"{self.name} is not available: no bundle for {host}: {found.reason}",
+                self._remedy(),
             )
         if settings.on_miss == "wait":
             settings = settings._replace(on_miss="background")  # so that all start before any waits
@@ -94,6 +120,15 @@ class Request:
             acquisition.wait()
             _given[slot] = acquisition.require()
         return [_given[slot] for slot in started]
+
+    def _remedy(self) -> str:
+        """Return commands that get this module. Only a recording names one that has shapes."""
+        unset = "FLASHINFER_DISABLE_JIT= " if os.environ.get("FLASHINFER_DISABLE_JIT") else ""
+        return (
+            f"`{unset}KERNELPKG_ON_MISS=wait kernelpkg record -o recorded -- COMMAND` builds it "
+            "here, where COMMAND starts this program; `kernelpkg prewarm recorded` then gets it "
+            "on any machine"
+        )
 
     def _is_local(self, entry: Entry) -> bool:
         """Only a download leaves a label, and a lock file allows nothing else."""

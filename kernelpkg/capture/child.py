@@ -1,23 +1,14 @@
-"""The user's COMMAND under `record` and `run`, which must behave as if it ran by itself."""
+"""Run the user's command so that it behaves as it does alone: its input, signals and status."""
 
 import ctypes
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import click
-
-from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import InputError
-from kernelpkg.files import writing_to
-from kernelpkg.settings import Settings
 
 _STOPPING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 _FORWARDED = {*_STOPPING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
@@ -25,42 +16,25 @@ _SI_KERNEL = 0x80
 _PR_SET_PDEATHSIG = 1
 
 
-class Wrapper(click.Command):
-    """A command whose parameter `argv` is all that follows `--`, untouched."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        if not args[split + 1 :] and not {"-h", "--help"} & set(args):
-            ctx.fail("Give the command to run after --, as in: -- python serve.py")
-        rest = super().parse_args(ctx, args[:split])
-        ctx.params["argv"] = args[split + 1 :]
-        return rest
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "-- COMMAND..."]
-
-
 class Ending(NamedTuple):
     status: int  # as a shell gives it: 128 + N after the signal N
     was_stopped: bool  # by a request, as a server is
 
-
-@contextmanager
-def work_folder(settings: Settings) -> Iterator[Path]:
-    """Private, and on a file system that Triton can load its launchers from."""
-    parent = Path(tempfile.gettempdir())
-    if os.statvfs(parent).f_flag & os.ST_NOEXEC:
-        parent = Cache(settings).folder("runs")
-    with writing_to(parent):
-        folder = Path(tempfile.mkdtemp(prefix="kernelpkg-run-", dir=parent))
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    @property
+    def failed(self) -> bool:
+        return bool(self.status) and not self.was_stopped
 
 
-def run(argv: Sequence[str], variables: Mapping[str, str], keep_stdout_clear: bool) -> Ending:
-    """Run it in this process group, so that it keeps the terminal, and pass signals on to it."""
+def run(
+    argv: Sequence[str],
+    variables: Mapping[str, str],
+    keep_stdout_clear: bool,
+    on_start: Callable[[int], None],
+) -> Ending:
+    """Run a command in this process group, so that it keeps the terminal, and pass on signals.
+
+    `on_start` is given its pid. Threads that are started there cannot take its signals.
+    """
     forwarded = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
     awaited = {*forwarded, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the status would be lost
@@ -84,6 +58,7 @@ def run(argv: Sequence[str], variables: Mapping[str, str], keep_stdout_clear: bo
             raise InputError(
                 f"cannot run {argv[0]}: {error.strerror}", "check the command after --, and PATH"
             ) from None
+        on_start(child.pid)
         return _supervise(child, awaited)
     finally:
         while signal.sigtimedwait(awaited, 0):
@@ -103,4 +78,4 @@ def _supervise(child: subprocess.Popen[bytes], awaited: set[signal.Signals]) -> 
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # as a container's process 1, reap all
             if ended[0] == child.pid:
                 code = child.returncode = os.waitstatus_to_exitcode(ended[1])
-                return Ending(code if code >= 0 else 128 - code, was_stopped)
+                return Ending(code if code >= 0 else 128 - code, was_stopped or -code in _STOPPING)

@@ -1,0 +1,87 @@
+"""Every cache that `record` and `run` know. docs/adapters.md says how to add one."""
+
+from kernelpkg.adapters import inductor, triton, vllm
+from kernelpkg.adapters.defaults import in_home, in_temp, sglang_root
+from kernelpkg.adapters.flashinfer import caches as flashinfer
+from kernelpkg.capture.adapter import (
+    ENGINES_WITH_DEFAULTS,
+    FOLDERS,
+    HOST_CODE,
+    CacheAdapter,
+    packages,
+)
+
+_OTHERS = (
+    CacheAdapter(
+        "deepgemm",
+        "DG_JIT_CACHE_DIR",
+        in_home(".deep_gemm"),
+        binds=(*packages("deep-gemm", "vllm", "sgl-kernel", "sglang-kernel"), "cuda"),
+        entry=FOLDERS,
+        chosen_by=("vllm", *ENGINES_WITH_DEFAULTS),
+    ),
+    CacheAdapter(
+        "cute-dsl",
+        "CUTE_DSL_CACHE_DIR",
+        in_temp("{user}/cutlass_python_cache"),
+        binds=(*flashinfer.CUTE, *HOST_CODE),
+    ),
+    # What the driver compiles from PTX. It files each entry under its own version.
+    CacheAdapter(
+        "cuda-driver",
+        "CUDA_CACHE_PATH",
+        in_home(".nv/ComputeCache"),
+        files=r"[0-9a-f]/[0-9a-f]/[0-9a-f]+",
+    ),
+    CacheAdapter(
+        "sglang-autotune",
+        "SGLANG_CACHE_DIR",
+        sglang_root,
+        within="flashinfer/autotune",
+        binds=(*packages("sglang"), *flashinfer.TUNED),
+        verb="tuned",
+        files=r".*\.json",
+        rewrites=True,
+        chosen_by=(),
+    ),
+    CacheAdapter(
+        "kernelpkg-tuning",
+        "KERNELPKG_TUNING_FOLDER",  # each record is filed under the bundle that was tuned
+        lambda: "/dev/null",
+        verb="tuned",
+        files=r".*\.json",
+        markers=r".*\.measured",
+        placement="private",
+    ),
+)
+
+# These are not recorded. They are watched, so that a start which adds to one is not called warm.
+_UNCOVERED = tuple(
+    CacheAdapter(
+        name, variable, default, within, files="", markers=r".*\.(so|o|cubin)", placement="fixed"
+    )
+    for name, variable, default, within in (
+        ("tilelang", "TILELANG_CACHE_DIR", in_home(".tilelang/cache"), ""),
+        ("quack", "QUACK_CACHE_DIR", in_temp("{user}/quack_cache"), ""),
+        (
+            "flash-attention-cute",
+            "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
+            in_temp("{user}/flash_attention_cute_dsl_cache"),
+            "",
+        ),
+        ("sglang-cute", "SGLANG_CACHE_DIR", sglang_root, "cute_aot"),
+        ("sglang-cute-aot", "SGLANG_CUTE_AOT_CACHE_DIR", lambda: "/dev/null", ""),
+        ("sglang-jit", "SGLANG_JIT_CACHE_DIR", in_home(".cache/sglang/jit"), ""),
+        ("tvm-ffi", "TVM_FFI_CACHE_DIR", in_home(".cache/tvm-ffi"), ""),
+        ("torch-extensions", "TORCH_EXTENSIONS_DIR", in_home(".cache/torch_extensions"), ""),
+    )
+)
+
+ADAPTERS = (
+    *vllm.ADAPTERS,
+    *inductor.ADAPTERS,
+    *triton.ADAPTERS,
+    *flashinfer.ADAPTERS,
+    *_OTHERS,
+    *_UNCOVERED,
+)

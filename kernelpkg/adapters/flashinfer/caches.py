@@ -1,0 +1,118 @@
+"""What FlashInfer keeps beside its nvcc modules: downloads, other compilers' kernels, tuning."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kernelpkg.adapters.defaults import in_home
+from kernelpkg.capture.adapter import FOLDERS, HOST_CODE, CacheAdapter, packages
+from kernelpkg.host.facts import package_folder, package_version
+
+if TYPE_CHECKING:
+    from kernelpkg.startup._kernelpkg.observer import Observer
+
+CUTE = packages("nvidia-cutlass-dsl", "apache-tvm-ffi")
+TUNED = (*packages("flashinfer-python"), "sources:flashinfer", "cuda")
+
+_CUBINS = "flashinfer-cubin"
+
+
+def watch_downloads(observer: "Observer", loader: Any) -> None:
+    """Note each download, and each file that is loaded, which a recording must hold too."""
+    package = package_folder("flashinfer_cubin")
+
+    def note_use(original: Any, path: object, /, *args: Any, **options: Any) -> Any:
+        content = original(path, *args, **options)
+        if content and not (package and os.path.realpath(str(path)).startswith(f"{package}/")):
+            observer.note("used", tool=_CUBINS, path=os.path.abspath(str(path)))
+        return content
+
+    observer.follow("FLASHINFER_CUBIN_DIR", str(loader.FLASHINFER_CUBIN_DIR))
+    observer.wrap(loader, "load_cubin", note_use)
+    observer.time(loader, "download_file", _CUBINS, "fetched", lambda _, to: Path(to).name)
+
+
+def time_tuning(observer: "Observer", autotuner: Any) -> None:
+    def runner(_tuner: object, runner: object, *_: object) -> str:
+        return type(runner).__name__
+
+    tuner = autotuner.AutoTuner
+    observer.time(tuner, "_profile_single_kernel", "flashinfer-autotune", "tuned", runner)
+
+
+def own_tuning() -> Path:
+    """Return the folder that FlashInfer's autotuner would use without `run`."""
+    folder = os.environ.get("FLASHINFER_AUTOTUNE_CACHE_DIR") or f"{_cache()}/autotune"
+    return Path(os.path.expanduser(folder)).absolute()
+
+
+def version_pattern() -> str:
+    """Return a glob pattern for the folders that are named after the installed FlashInfer."""
+    return package_version("flashinfer-python") or "*"
+
+
+def _cache() -> str:
+    return f"{os.environ.get('FLASHINFER_WORKSPACE_BASE', '~')}/.cache/flashinfer"
+
+
+def _cubins() -> str:
+    return f"{package_folder('flashinfer_cubin') or _cache()}/cubins"
+
+
+def _own_calibration() -> list[Path]:
+    return list(
+        Path(os.path.expanduser(_cache())).absolute().glob(f"{version_pattern()}/*/autotune")
+    )
+
+
+ADAPTERS = (
+    CacheAdapter(
+        _CUBINS,
+        "FLASHINFER_CUBIN_DIR",
+        _cubins,
+        verb="fetched",  # FlashInfer checks each file's hash itself
+        recognised_by=r"(.*/)?[0-9a-f]{40}/.+(\.cubin|/checksums\.txt)",
+        strip=r"(\w+/)?cubins/",  # the whole wheel may be packed
+        placement="shared",
+        sets_offline={"FLASHINFER_NO_DOWNLOAD": "1"},
+        chosen_by=("flashinfer",),
+        hooks={"flashinfer.jit.cubin_loader": watch_downloads},
+    ),
+    CacheAdapter(
+        "trtllm-deepgemm",
+        "TRTLLM_DG_CACHE_DIR",
+        in_home(".tensorrt_llm"),
+        binds=(*TUNED, *packages("tensorrt-llm")),  # its own key is the shape alone
+        entry=FOLDERS,
+    ),
+    CacheAdapter(
+        "flashinfer-cute-dsl",
+        "FLASHINFER_WORKSPACE_BASE",
+        lambda: "~",
+        within=".cache/flashinfer",
+        binds=(*packages("flashinfer-python"), *CUTE, *packages("torch"), *HOST_CODE),
+        files=r"[^/]+/[^/]+/cached_ops/[^/]+_cute_dsl/[^/]+",
+        entry=FOLDERS,
+        placement="fixed",
+    ),
+    CacheAdapter(
+        "flashinfer-autotune",
+        "FLASHINFER_AUTOTUNE_CACHE_DIR",
+        lambda: f"{_cache()}/autotune",
+        binds=TUNED,
+        verb="tuned",
+        rewrites=True,
+        placement="private",
+        hooks={"flashinfer.autotuner": time_tuning},
+    ),
+    CacheAdapter(
+        "flashinfer-calibration",
+        "FLASHINFER_AUTOTUNE_DIR",
+        lambda: "/dev/null",
+        binds=TUNED,
+        verb="tuned",
+        rewrites=True,
+        placement="private",
+        also_in=_own_calibration,
+    ),
+)

@@ -1,0 +1,105 @@
+"""What `record` and `run` need to know about one tool's cache."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from kernelpkg.model.host import Host
+
+if TYPE_CHECKING:
+    from kernelpkg.startup._kernelpkg.observer import Observer
+
+# Runs in the command's own process, with a module of the tool that has just been imported.
+Hook = Callable[["Observer", Any], None]
+
+ENGINES_WITH_DEFAULTS = ("sglang", "tensorrt_llm")  # on import, these set other tools' variables
+JOURNAL_PREFIX = "kernelpkg-run-"  # of the folder that holds the private caches
+HOST_CODE = ("python", "cpu")
+
+_SCRATCH = re.compile(r"(^|/)(tmp|locks?|tmp\.[^/]*|\.[^/]*)(/|$)|\.(lock|tmp)(\.[0-9]+)?$")
+
+
+class CacheAdapter(NamedTuple):
+    """One cache. A pattern is a regular expression for a file's whole path within the cache."""
+
+    name: str  # the last part of its module's name
+    variable: str  # the environment variable that names its folder
+    default: Callable[[], str]  # returns the folder that the tool uses when that is unset
+    within: str = ""  # where the cache is in that folder, if the folder holds more
+    binds: tuple[str, ...] = ()  # the facts that its files depend on, beside the GPU's arch
+    verb: Literal["compiled", "tuned", "fetched"] = "compiled"  # how the tool fills it
+
+    files: str = r".*"  # the only files that are recorded and seeded; none if it is empty
+    entry: str = r".*"  # the start of a path that its entry's files share; they travel together
+    markers: str = ""  # files whose appearance shows work, if those are not just `files`
+    rewrites: bool = False  # the tool writes a file back unchanged, which is no sign of work
+    # Files that are rewritten for their new path by `relocate(content, path)`. It raises
+    # ValueError for one that is unfinished.
+    relocated: str = ""
+    relocate: Callable[[bytes, str], bytes] = lambda content, _path: content
+    recognised_by: str = ""  # a file that marks a module of any name as this cache
+    strip: str = ""  # a prefix of a module's paths that is not part of the cache
+
+    # "usual": `run` uses the tool's own folder, and `record` an empty one.
+    # "private": both use a temporary folder, and `run` keeps new results in kernelpkg's cache.
+    # "shared": both use the tool's own folder.
+    # "fixed": the same, and the variable is not set even if that folder is read-only.
+    placement: Literal["usual", "private", "shared", "fixed"] = "usual"
+    also_in: Callable[[], Iterable[Path]] = tuple  # more folders that a private one starts from
+    sets: Mapping[str, str] = MappingProxyType({})  # unless the user has placed the cache
+    sets_offline: Mapping[str, str] = MappingProxyType({})  # if it is seeded and OFFLINE is set
+    chosen_by: tuple[str, ...] = ENGINES_WITH_DEFAULTS  # modules that set the variable if unset
+    temporary_in: tuple[str, ...] = ()  # functions that set it to a folder which must stay empty
+
+    hooks: Mapping[str, Hook] = MappingProxyType({})  # by the name of the module to wait for
+    callers: tuple[str, ...] = ()  # the packages whose compilers write to this cache
+    # Given a command line, returns a module that the command imports before it reads any cache.
+    gate: Callable[[Sequence[str]], str | None] = lambda _argv: None
+
+    @property
+    def is_tuning(self) -> bool:
+        return self.verb == "tuned"
+
+    def holds(self, path: str) -> bool:
+        """Return True if the file is one to record and to seed."""
+        return bool(re.fullmatch(self.files, path)) and not _SCRATCH.search(path)
+
+    def shows_work(self, path: str) -> bool:
+        """Return True if writing the file means that something was compiled, tuned or fetched."""
+        return bool(re.fullmatch(self.markers, path)) if self.markers else self.holds(path)
+
+    def entry_of(self, path: str) -> str:
+        """Return the name of the entry that a file belongs to."""
+        match = re.match(self.entry, path)
+        return match[0] if match else path
+
+    def requirements(self, host: Host) -> dict[str, str]:
+        """Return the facts to bind a recording to. A package that is not installed is left out."""
+        names = ("capability", *(["gpu"] if self.is_tuning else []), *self.binds)
+        return {name: value for name in names if (value := host.fact(name))}
+
+    def members(self, paths: Iterable[str]) -> dict[str, str]:
+        """Map each path in the cache to the file of a module that belongs there."""
+        stripped = {re.sub(f"^{self.strip}", "", path): path for path in paths}
+        return {inside: path for inside, path in stripped.items() if self.holds(inside)}
+
+
+FOLDERS = r".*(?=/)"  # for `entry`: each folder is one entry
+
+
+def packages(*names: str) -> tuple[str, ...]:
+    """Return the facts that stand for these distributions' versions."""
+    return tuple(f"package:{name}" for name in names)
+
+
+def adapter_for(
+    name: str, files: Iterable[str], adapters: Sequence[CacheAdapter]
+) -> CacheAdapter | None:
+    """Return the cache that a `files` module belongs in, by its name or else by its files."""
+    last = name.rpartition("/")[2].replace("_", "-")
+    if named := next((a for a in adapters if a.name == last and a.files), None):
+        return named
+    marked = [adapter for adapter in adapters if adapter.recognised_by]
+    return next((a for path in files for a in marked if re.fullmatch(a.recognised_by, path)), None)

@@ -1,0 +1,84 @@
+"""Run a command in a session, watching its processes and answering its observers' requests."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg.capture import child
+from kernelpkg.capture.processes import ProcessWatcher
+from kernelpkg.capture.session import Session
+from kernelpkg.files import list_folder, writing_to
+from kernelpkg.startup._kernelpkg.observer import OBSERVED, PLAN, REQUESTS
+
+_START_SECONDS = 600  # after this long, a server is polled less often
+_PAUSE, _LATER_PAUSE = 0.005, 0.05
+_CPU_SHARE = 0.03  # of one core, on a machine with very many processes
+
+
+class Command(NamedTuple):
+    argv: Sequence[str]
+    variables: Mapping[str, str]  # to add to its environment
+    keep_stdout_clear: bool  # send its output to stderr
+
+
+def supervise(
+    command: Command,
+    session: Session,
+    watcher: ProcessWatcher,
+    gate: str | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> child.Ending:
+    """Run the command to its end.
+
+    `meanwhile` is called as soon as it has started. Its Python processes wait for that call to
+    return when they have imported the module `gate`.
+    """
+    with writing_to(session.work):
+        (session.work / OBSERVED).mkdir()
+        (session.work / REQUESTS).mkdir()
+        (session.work / PLAN).write_text(json.dumps(session.plan(gate)))
+    ended = threading.Event()
+    watching: list[threading.Thread] = []
+
+    def serve() -> None:
+        try:
+            meanwhile()
+        finally:
+            _poll(lambda: _answer_requests(session), ended)
+
+    def on_start(pid: int) -> None:
+        watching.append(threading.Thread(target=_poll, args=(lambda: watcher.look(pid), ended)))
+        watching[0].start()
+        threading.Thread(target=serve, daemon=True).start()  # a download must not delay the exit
+
+    try:
+        variables = {**command.variables, **session.environment}
+        return child.run(command.argv, variables, command.keep_stdout_clear, on_start)
+    finally:
+        ended.set()
+        session.close()
+        for thread in watching:
+            thread.join()
+
+
+def _poll(step: Callable[[], None], ended: threading.Event) -> None:
+    began, pause = time.monotonic(), 0.0
+    while not ended.wait(pause):
+        cpu_time = time.thread_time()
+        step()
+        least = _PAUSE if time.monotonic() - began < _START_SECONDS else _LATER_PAUSE
+        pause = min(max(least, (time.thread_time() - cpu_time) / _CPU_SHARE), _LATER_PAUSE)
+
+
+def _answer_requests(session: Session) -> None:
+    for name in list_folder(session.work / REQUESTS):
+        if not name.endswith(".tmp"):
+            path = session.work / REQUESTS / name
+            with suppress(OSError, ValueError, KeyError):  # a gate's request names no folder
+                request = json.loads(path.read_bytes())
+                session.follow(request["variable"], Path(request["folder"]))
+            path.unlink(missing_ok=True)

@@ -1,0 +1,44 @@
+"""Keep the tuning results that a command measured, for later commands on the same GPUs."""
+
+from pathlib import Path
+
+from kernelpkg import log
+from kernelpkg.cache.layers import Cache
+from kernelpkg.capture.adapter import CacheAdapter
+from kernelpkg.capture.folder import Folder, walk
+from kernelpkg.errors import HostError
+from kernelpkg.files import write_atomically, writing_to
+from kernelpkg.host import probe
+from kernelpkg.model import codec
+from kernelpkg.settings import Settings
+
+
+def kept_results(adapter: CacheAdapter, settings: Settings) -> dict[str, Path]:
+    """Return the kept files by their paths in the tool's folder. A later layer's file wins."""
+    files: dict[str, Path] = {}
+    for layer in Cache(settings).layers:
+        if (layer / "tuning" / f"+{adapter.name}").is_dir():
+            kept = layer / _kept_at(adapter, settings)
+            files |= {name: kept / name for name in walk(kept) if adapter.holds(name)}
+    return files
+
+
+def keep_results(folder: Folder, settings: Settings) -> None:
+    """Copy the new results of a private folder into the cache."""
+    try:
+        if names := list(filter(folder.adapter.holds, folder.written())):
+            kept = Cache(settings).writable / _kept_at(folder.adapter, settings)
+            with writing_to(kept):
+                for name in names:
+                    write_atomically(kept / name, (folder.path / name).read_bytes())
+    except HostError as error:
+        log.warn(f"the tuning results are not kept: {error}")
+
+
+def _kept_at(adapter: CacheAdapter, settings: Settings) -> Path:
+    try:
+        binding = [adapter.requirements(host) for host in probe.find_hosts(settings)]
+    except HostError:
+        binding = []
+    devices = sorted(gpu.uuid for gpu in probe.visible_gpus())
+    return Path("tuning", f"+{adapter.name}", codec.digest_of([binding, devices])[:32])

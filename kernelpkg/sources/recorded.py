@@ -1,0 +1,71 @@
+"""Check that a recorded module is built against the headers that it was recorded with.
+
+A recording holds a module's generated files, and only names those of installed packages.
+"""
+
+import re
+from pathlib import Path
+
+from kernelpkg import log
+from kernelpkg.errors import InputError
+from kernelpkg.files import read_users_file
+from kernelpkg.host.facts import package_version
+from kernelpkg.model import codec, limits, refs
+from kernelpkg.model.identity import Inputs, summarise
+from kernelpkg.sources.find import Spec
+from kernelpkg.sources.local import Sources
+
+HEADER = "# Written by `kernelpkg record`."  # the first line of a recorded manifest
+FILE_NAME = "recorded.json"
+
+_VERSION_IN_HEADER = re.compile(rf"{re.escape(HEADER)} Build it with FlashInfer (\S+)\.".encode())
+
+
+def encode_inputs(sources: Sources, inputs: Inputs) -> bytes:
+    """Return the content of `recorded.json`: the label, and the packages' files that were read."""
+    files = {r: d for r, d in inputs.files.items() if refs.split(r)[0] not in (None, refs.OWN)}
+    return codec.encode({"version": sources.manifest.version, "files": files})
+
+
+def check_recorded(spec: Spec, label: str | None, publishing: bool) -> None:
+    """Warn if a package's files have changed since the recording, or refuse to publish.
+
+    Publishing would give the recorded label to other sources. No pod could use the bundle, and
+    the registry would then refuse the right one.
+    """
+    if not (spec.sources and spec.sources.manifest.generated):
+        return
+    path = Path(spec.sources.roots[refs.OWN], FILE_NAME)
+    if not path.is_file():
+        _check_header(spec)
+        return
+    version, files = codec.decode(
+        read_users_file(path, limits.RECORD_BYTES),
+        str(path),
+        lambda document: (document["version"], codec.expect_table(document["files"], str)),
+    )
+    if changed := spec.sources.changed_files(files):
+        roots = sorted({root for change in changed for root in refs.roots_in(change)})
+        message = (
+            f"{spec.name} was recorded as {version} with other files than those of "
+            f"{', '.join(map(_installed, roots))} here: {summarise(changed)}"
+        )
+        if publishing and (label or spec.version) == version:
+            raise InputError(
+                message,
+                "build it where the recorded packages are installed, or give these sources a "
+                f"label of their own with --label {version.partition('+')[0]}+patched",
+            )
+        log.warn(message)
+
+
+def _check_header(spec: Spec) -> None:
+    """Warn by the version in the manifest's first line, in a recording with no `recorded.json`."""
+    recorded = _VERSION_IN_HEADER.match(read_users_file(Path(spec.argument), limits.MIB))
+    if recorded and (here := _installed("flashinfer")).split()[-1].encode() != recorded[1]:
+        log.warn(f"{spec.name} was recorded with FlashInfer {spec.version}, and this is {here}")
+
+
+def _installed(package: str) -> str:
+    version = package_version(package) or package_version(f"{package}-python")
+    return f"{package} {version}" if version else package

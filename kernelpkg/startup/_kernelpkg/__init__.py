@@ -1,0 +1,1 @@
+"""What `record` and `run` do inside each Python process of their command."""

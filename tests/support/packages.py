@@ -1,0 +1,26 @@
+"""Releases of other packages, installed side by side."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from filelock import FileLock
+
+from tests.support.program import REPO
+
+_ENVIRONMENT = dict(os.environ)  # pip's settings are in the real home, which tests replace
+
+
+def installed(name, *pip_arguments):
+    """A folder to put on PYTHONPATH. It is filled once, and kept in the checkout."""
+    folder = REPO / ".tools" / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            draft = f"{folder}.draft"
+            shutil.rmtree(draft, ignore_errors=True)
+            pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--target", draft]
+            subprocess.run([*pip, *pip_arguments], env=_ENVIRONMENT, check=True)
+            os.rename(draft, folder)
+    return folder
