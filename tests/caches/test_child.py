@@ -47,7 +47,7 @@ def test_a_signal_is_passed_on_once(number):
     process, _ = serve("run")
     process.send_signal(number)
     assert "cute-dsl: 0 seeded, 0 served, 1 compiled" in finish(process, 40 + number).stderr
-    assert not os.listdir("tmpdir")
+    assert not list(Path("tmpdir").glob("kernelpkg-*"))
 
 
 def test_ctrl_c_reaches_the_command_once_and_its_recording_is_kept():

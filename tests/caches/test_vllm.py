@@ -17,7 +17,8 @@ from tests.support.server import honest, serving
 GRAPHS = "torch_compile_cache/d8793fd135/rank_0_0/backbone"
 # What vLLM imports on its way to a compile.
 NEEDS = """transformers pydantic msgspec psutil cachetools cloudpickle pyzmq blake3 cbor2 depyf
-    py-cpuinfo aiohttp openai openai-harmony pillow pybase64 fastapi prometheus-client uvloop"""
+    py-cpuinfo aiohttp openai openai-harmony pillow pybase64 fastapi prometheus-client uvloop
+    llguidance"""
 MODEL = """
 import torch
 from vllm.compilation.counter import compilation_counter as counter
@@ -50,6 +51,7 @@ print("MODEL", "compiled" if counter.num_inductor_compiles else "loaded")
 def test_the_real_compile_cache_moves_between_pods(version):
     Path("model.py").write_text(MODEL)
     sites = installed(f"vllm/{version}", "--no-deps", f"vllm=={version}")
+    Path("torchcodec").mkdir()  # vLLM 0.35 prints a traceback if it is not installed
     env = {
         "PYTHONPATH": f"{sites}:{installed('vllm/needs', *NEEDS.split())}",
         "VLLM_API_KEY": "sk-first-secret",

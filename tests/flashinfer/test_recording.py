@@ -26,14 +26,11 @@ def run(*arguments, **options):
     return json.loads(result.stdout), result.stderr
 
 
-@pytest.mark.parametrize(
-    ("step", "least"), [(16, 40), pytest.param(1, 640, marks=pytest.mark.slow)]
-)
-def test_each_default_module_is_recorded_as_the_hook_later_asks_for_it(farm, pod, step, least):
+def test_each_default_module_is_recorded_as_the_hook_later_asks_for_it(farm, pod):
     script = APP / "defaults.py"
-    kernelpkg("record", "-o", "recorded", "--", sys.executable, script, "record", step, env=farm)
-    result = json.loads(finish(start(script, "compare", step, env=pod())).stdout)
-    assert result["lost"] == [] and result["asked"] >= least
+    kernelpkg("record", "-o", "recorded", "--", sys.executable, script, "record", env=farm)
+    result = json.loads(finish(start(script, "compare", env=pod())).stdout)
+    assert result["lost"] == [] and result["asked"] > 640
 
 
 def test_a_module_with_no_files_of_its_own_is_served_from_its_recording(farm, pod):
@@ -113,12 +110,15 @@ def test_the_hint_for_a_missed_module_gets_it(farm, tiny_registry):
 
 
 def test_flashinfers_own_build_is_left_to_it(farm, tmp_path):
-    # It links with -lcuda, and calls nothing there.
+    # It links with -lcuda and -lcudart, which a toolkit from pip cannot satisfy by those names.
     subprocess.run(["gcc", "-shared", "-xc", os.devnull, "-o", "libcuda.so"], check=True)
+    runtime = Path(pytest.importorskip("nvidia").__path__[0], "cu13/lib/libcudart.so.13")
+    Path("libcudart.so").symlink_to(runtime)
     site = copy_of(CURRENT, tmp_path / "site")
     env = using(site, tmp_path / "workspace") | {
         "FLASHINFER_CUDA_ARCH_LIST": "9.0a",
-        "FLASHINFER_EXTRA_LDFLAGS": f"-L{tmp_path} -Wl,--as-needed",
+        "FLASHINFER_EXTRA_LDFLAGS": f"-L{tmp_path}",
+        "LD_LIBRARY_PATH": f"{tmp_path}:{runtime.parent}",
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
     report, printed = run(*TINY, env=env | {"KERNELPKG_FLASHINFER": "0"})
