@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from build_farm import elf
-from build_farm.cell import Cell
+from build_farm.compile import elf
 from build_farm.compile.signatures import place_kernels
 from build_farm.compile.unit import Code, Unit
+from build_farm.plan.cell import Cell
 from kernelpkg.errors import BuildError
 from kernelpkg.model import codec
 from kernelpkg.model.bundle import LIBRARY_NAME, Bundle, File, Kernel, seal

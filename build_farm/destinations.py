@@ -5,7 +5,7 @@ from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Protocol
 
-from build_farm.cell import Cell, Result
+from build_farm.plan.cell import Cell, CellResult
 from kernelpkg.cache.entry import Entry, open_entry
 from kernelpkg.cache.install import install
 from kernelpkg.cache.layers import Cache, bundles_folder
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 
 class Destination(Protocol):
-    def find(self, cell: Cell) -> Result | None: ...
+    def find(self, cell: Cell) -> CellResult | None: ...
 
-    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> Result: ...
+    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult: ...
 
 
 class ToCache:
@@ -30,7 +30,7 @@ class ToCache:
         self._cache = cache
         self._opened: dict[Path, Entry] = {}  # a module's cells all look in the same folder
 
-    def find(self, cell: Cell) -> Result | None:
+    def find(self, cell: Cell) -> CellResult | None:
         sources = cell.sources
         for layer in self._cache.layers:
             home = bundles_folder(layer, sources.manifest.name) / sources.key
@@ -43,15 +43,17 @@ class ToCache:
                 if bundle.target != cell.target or entry.parts != bundle.parts:
                     continue
                 if not (
-                    _unfit(cell, bundle) or sources.differences(bundle.inputs) or entry.damage()
+                    _why_unusable(cell, bundle)
+                    or sources.differences(bundle.inputs)
+                    or entry.damage()
                 ):
                     found = cell.result("cached", "already in the cache")
                     return found._replace(digest=bundle.digest, entry=entry)
         return None
 
-    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> Result:
+    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
         entry = install(self._cache, staged, bundle)
-        if cell.host and (reason := _unfit(cell, bundle)):
+        if cell.host and (reason := _why_unusable(cell, bundle)):
             raise BuildError(f"it was built, but it {reason}", "`kernelpkg doctor` shows this host")
         return cell.result("built")._replace(digest=bundle.digest, entry=entry)
 
@@ -60,11 +62,11 @@ class ToRegistry:
     def __init__(self, publisher: "Publisher", dry_run: bool) -> None:
         self._publisher = publisher
         self._dry_run = dry_run
-        self._turns: defaultdict[str, Lock] = defaultdict(Lock)  # a module has one index
+        self._locks: defaultdict[str, Lock] = defaultdict(Lock)  # a module has one index
 
-    def find(self, cell: Cell) -> Result | None:
+    def find(self, cell: Cell) -> CellResult | None:
         manifest = cell.sources.manifest
-        with self._turns[manifest.name]:
+        with self._locks[manifest.name]:
             if (listing := self._publisher.find(cell.sources, cell.target)) is None:
                 return None
             if not self._dry_run:
@@ -74,13 +76,13 @@ class ToRegistry:
             reason += f" as {listing.versions[0]}; only the label {manifest.version} is new"
         return cell.result("published", reason)._replace(digest=listing.digest)
 
-    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> Result:
-        with self._turns[bundle.name]:
+    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
+        with self._locks[bundle.name]:
             self._publisher.publish(staged, bundle, cell.sources.manifest.version)
         return cell.result("built")._replace(digest=bundle.digest)
 
 
-def _unfit(cell: Cell, bundle: Bundle) -> str | None:
+def _why_unusable(cell: Cell, bundle: Bundle) -> str | None:
     """Why the cell's host cannot use `bundle`. With no host, a library must suit this machine."""
     if cell.host:
         return why_not(bundle.kind, bundle.target, bundle.requires, cell.host)

@@ -8,14 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from build_farm.builder import CellBuild, Workshop
-from build_farm.cell import Cell, Result
+from build_farm.cell_build import BuildContext, CellBuild
+from build_farm.compile.unit_cache import UnitCache
 from build_farm.destinations import Destination
 from build_farm.files import stage_files
+from build_farm.plan.cell import Cell, CellResult
 from build_farm.schedule.history import History
 from build_farm.schedule.node import Node
 from build_farm.schedule.scheduler import Scheduler
-from build_farm.store import Store
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.locks import exclusive
 from kernelpkg.cache.scratch import scratch
@@ -35,21 +35,21 @@ class Farm:
         retry_failed: bool = True,
     ) -> None:
         self.scheduler = Scheduler(nodes)
-        self._shop = Workshop(self.scheduler, Store(cache), History(cache), cache)
+        self._context = BuildContext(self.scheduler, UnitCache(cache), History(cache), cache)
         self._cache = cache
         self._destination = destination
         self._retry_failed = retry_failed
 
     def build(
-        self, cells: Sequence[Cell], report: Callable[[Result], None] = lambda _result: None
-    ) -> list[Result]:
+        self, cells: Sequence[Cell], report: Callable[[CellResult], None] = lambda _result: None
+    ) -> list[CellResult]:
         """A result for each cell. `report` hears of each as it ends."""
         with ExitStack() as stack:
-            stack.callback(self._shop.history.save)
+            stack.callback(self._context.history.save)
             top = stack.enter_context(scratch(self._cache))
             locks = self._lock(cells, stack)
 
-            async def build_one(cell: Cell) -> Result:
+            async def build_one(cell: Cell) -> CellResult:
                 try:
                     with writing_to(self._cache.writable), TemporaryDirectory(dir=top) as folder:
                         result = await self._build(cell, Path(folder))
@@ -70,14 +70,14 @@ class Farm:
             locks[name].enter_context(exclusive(self._cache, name, f"building {names[name]}"))
         return locks
 
-    async def _build(self, cell: Cell, folder: Path) -> Result:
+    async def _build(self, cell: Cell, folder: Path) -> CellResult:
         staged = folder / "bundle"
         with self.scheduler.preparing():
             # Another process may have built it, or failed to, while this one waited for the lock.
             if found := await asyncio.to_thread(self._destination.find, cell):
                 return found
             if cell.toolchain:
-                build = CellBuild(cell, self._shop, folder)
+                build = CellBuild(cell, self._context, folder)
                 if not self._retry_failed and (error := build.earlier_failure()):
                     raise error
                 await build.prepare()
@@ -98,8 +98,8 @@ def _resource(cell: Cell) -> str:
     return f"build {cell} {cell.sources.key}"
 
 
-def _run_all(builds: list[Coroutine[Any, Any, Result]]) -> list[Result]:
-    async def gather() -> list[Result]:
+def _run_all(builds: list[Coroutine[Any, Any, CellResult]]) -> list[CellResult]:
+    async def gather() -> list[CellResult]:
         return await asyncio.gather(*builds)
 
     return asyncio.run(gather())

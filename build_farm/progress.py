@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import Event, Thread
 
-from build_farm.cell import Result
+from build_farm.plan.cell import CellResult
 from build_farm.schedule.scheduler import Scheduler
 from kernelpkg import log
 
@@ -16,12 +16,12 @@ _JOBS_SHOWN = 8
 
 
 @contextmanager
-def showing_progress(scheduler: Scheduler, total: int) -> Iterator[Callable[[Result], None]]:
+def showing_progress(scheduler: Scheduler, total: int) -> Iterator[Callable[[CellResult], None]]:
     """Gives the function to call as each cell ends."""
     started = time.monotonic()
     done = 0
 
-    def report(result: Result) -> None:
+    def report(result: CellResult) -> None:
         nonlocal done
         done += 1
         log.info(f"[{done}/{total}] {result.state} {result.name} {result.target}")

@@ -28,7 +28,7 @@ class Publisher:
         self._writer = Writer(self._registry, key_files)
         self._cache = Cache(settings)
         self._indexes: dict[str, Index] = {}
-        self._settled: set[str] = set()
+        self._updated: set[str] = set()
         self._is_new = not self._writer.prepare(create=not dry_run)
 
     def find(self, sources: Sources, target: Target) -> Listing | None:
@@ -47,14 +47,14 @@ class Publisher:
                     return listing
         for listing in {item.sources_id: item for item in index.labelled(version)}.values():
             published = self._registry.record(name, listing)
-            if differences := _departures(published, sources, target):
+            if differences := _source_differences(published, sources, target):
                 raise used_label(name, version, differences)
         return None
 
     def label(self, sources: Sources, listing: Listing) -> None:
         """Put this version's label, and these keys' signatures, on a bundle that `find` gave."""
         name, version = sources.manifest.name, sources.manifest.version
-        if version not in listing.versions or name not in self._settled:
+        if version not in listing.versions or name not in self._updated:
             self._list(self._registry.record(name, listing), listing._replace(versions=(version,)))
 
     def publish(self, staged: Path, bundle: Bundle, version: str) -> Listing:
@@ -83,10 +83,10 @@ class Publisher:
             return index.with_listing(listing)._replace(yanks=tuple(yanks))
 
         self._writer.update(bundle.name, add)
-        self._settled.add(bundle.name)
+        self._updated.add(bundle.name)
 
 
-def _departures(published: Bundle, sources: Sources, target: Target) -> list[str]:
+def _source_differences(published: Bundle, sources: Sources, target: Target) -> list[str]:
     """What `model.index.rebinding` will find, as far as it can be told before compiling."""
     if published.recipe.get("generated") and sources.manifest.generated:
         slot = published.target, published.recipe.get("requires")

@@ -35,7 +35,7 @@ class Failure(NamedTuple):
     inputs: Inputs | None = None
 
     @property
-    def is_lasting(self) -> bool:
+    def is_deterministic(self) -> bool:
         """Whether the same inputs would fail again."""
         return self.kind in ("error", "header")
 

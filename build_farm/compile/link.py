@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from build_farm import elf
-from build_farm.compile.bench import Bench, expand, link_to
+from build_farm.compile import elf
 from build_farm.compile.failure import Failure, StepError
-from build_farm.compile.reads import Reads
+from build_farm.compile.inputs import InputTracker
+from build_farm.compile.task_dir import TaskDir, expand, link_to
 from kernelpkg.files import list_folder
 from kernelpkg.model import refs
 from kernelpkg.model.bundle import LIBRARY_NAME
@@ -41,39 +41,39 @@ class Link(NamedTuple):
     embedded_cubins: Mapping[str, str]
     device_flags: tuple[str, ...]  # the archs, if relocatable device code must be linked first
 
-    def run(self, bench: Bench) -> Linked:
+    def run(self, task_dir: TaskDir) -> Linked:
         files = [f"{index}.o" for index in range(len(self.objects))]
         for name, image in zip(files, self.objects, strict=True):
-            (bench.folder / name).write_bytes(image)
-        libraries = _gather_libraries(bench)
+            (task_dir.folder / name).write_bytes(image)
+        libraries = _gather_libraries(task_dir)
         last = [f"-L{libraries}", "-lcudart"]
         if self.device_flags:
             words = [*self.device_flags, "-Xcompiler=-fPIC", "-Llibraries", *files]
-            bench.run(f'"$NVCC" -ccbin "$CXX" -dlink --keep {shlex.join(words)} -o device.o')
+            task_dir.run(f'"$NVCC" -ccbin "$CXX" -dlink --keep {shlex.join(words)} -o device.o')
             files.append("device.o")
             last.insert(1, "-lcudadevrt")
-        reads = Reads(bench)
-        files += self._embed(bench, reads)
+        tracker = InputTracker(task_dir)
+        files += self._embed(task_dir, tracker)
         # The driver's functions are left undefined at first, to learn whether any is called.
         flags = [flag for flag in self.flags if flag != "-lcuda"]
-        image = _link(bench, reads, files, flags, last)
+        image = _link(task_dir, tracker, files, flags, last)
         if called := list(filter(_DRIVER_FUNCTION.fullmatch, elf.read_library(image).undefined)):
-            (bench.folder / "driver.c").write_text("".join(f"void {f}(){{}}\n" for f in called))
-            bench.run('"$CXX" -x c -shared -fPIC -Wl,-soname,libcuda.so.1 driver.c -o driver.so')
-            image = _link(bench, reads, files, flags, [*last, f"{bench.folder}/driver.so"])
-        return Linked(image, reads.inputs)
+            (task_dir.folder / "driver.c").write_text("".join(f"void {f}(){{}}\n" for f in called))
+            task_dir.run('"$CXX" -x c -shared -fPIC -Wl,-soname,libcuda.so.1 driver.c -o driver.so')
+            image = _link(task_dir, tracker, files, flags, [*last, f"{task_dir.folder}/driver.so"])
+        return Linked(image, tracker.inputs)
 
-    def _embed(self, bench: Bench, reads: Reads) -> Iterator[str]:
+    def _embed(self, task_dir: TaskDir, tracker: InputTracker) -> Iterator[str]:
         """Give each cubin the symbols that tvm-ffi's TVM_FFI_EMBED_CUBIN declares."""
         for index, (name, ref) in enumerate(sorted(self.embedded_cubins.items())):
             if not re.fullmatch(r"\w+", name, re.A):
                 raise StepError(Failure("error", f"embedded_cubins: {name!r} is not a C name"))
             stem = f"embedded{index}"
-            reads.read(link_to(ref))
-            (bench.folder / f"{stem}.cubin").symlink_to(link_to(ref))
+            tracker.read(link_to(ref))
+            (task_dir.folder / f"{stem}.cubin").symlink_to(link_to(ref))
             text = _EMBEDDED.format(symbol=f"__tvm_ffi__cubin_{name}", file=f"{stem}.cubin")
-            (bench.folder / f"{stem}.s").write_text(text)
-            bench.run(f'"$CXX" -c {stem}.s -o {stem}.o')
+            (task_dir.folder / f"{stem}.s").write_text(text)
+            task_dir.run(f'"$CXX" -c {stem}.s -o {stem}.o')
             yield f"{stem}.o"
 
 
@@ -86,10 +86,10 @@ def named_paths(flags: tuple[str, ...]) -> Iterator[str]:
                 yield refs.tidy(word.replace("${.}", "."))
 
 
-def _gather_libraries(bench: Bench) -> Path:
+def _gather_libraries(task_dir: TaskDir) -> Path:
     """A folder in which `-lcublas` finds libcublas.so.13, as a wheel names it."""
-    (folder := bench.folder / "libraries").mkdir()
-    for top in bench.toolchain.library_dirs:
+    (folder := task_dir.folder / "libraries").mkdir()
+    for top in task_dir.toolchain.library_dirs:
         for name in list_folder(top):
             match = re.fullmatch(r"(lib(?:cu|nv|npp)[\w-]*\.(?:so|a))(?:\.\d+)?", name)
             for link in {match[0], match[1]} if match else ():
@@ -98,9 +98,11 @@ def _gather_libraries(bench: Bench) -> Path:
     return folder
 
 
-def _link(bench: Bench, reads: Reads, files: list[str], flags: list[str], last: list[str]) -> bytes:
+def _link(
+    task_dir: TaskDir, tracker: InputTracker, files: list[str], flags: list[str], last: list[str]
+) -> bytes:
     """Link in the module's folder, which is where relative paths in its flags start."""
-    here = f"{bench.folder}/"
+    here = f"{task_dir.folder}/"
     words = [
         *("-shared", "-fuse-ld=bfd", "-Wl,--as-needed", "-Wl,--verbose", "-Wl,-z,noexecstack"),
         *(here + name for name in files),
@@ -109,28 +111,28 @@ def _link(bench: Bench, reads: Reads, files: list[str], flags: list[str], last: 
         *("-o", here + LIBRARY_NAME),
     ]
     for ref in named_paths(tuple(flags)):
-        if os.path.isfile(bench.locate(link_to(ref))):
-            reads.read(link_to(ref))
+        if os.path.isfile(task_dir.locate(link_to(ref))):
+            tracker.read(link_to(ref))
     try:
-        bench.run(f'"$CXX" {shlex.join(words)} >{shlex.quote(here)}trace', f"{here}src")
+        task_dir.run(f'"$CXX" {shlex.join(words)} >{shlex.quote(here)}trace', f"{here}src")
     except StepError as error:
-        _note_tried(bench, reads)
-        raise StepError(error.failure._replace(inputs=reads.inputs)) from None
-    _note_tried(bench, reads)
-    return (bench.folder / LIBRARY_NAME).read_bytes()
+        _note_tried(task_dir, tracker)
+        raise StepError(error.failure._replace(inputs=tracker.inputs)) from None
+    _note_tried(task_dir, tracker)
+    return (task_dir.folder / LIBRARY_NAME).read_bytes()
 
 
-def _note_tried(bench: Bench, reads: Reads) -> None:
-    toolchain = bench.toolchain
+def _note_tried(task_dir: TaskDir, tracker: InputTracker) -> None:
+    toolchain = task_dir.toolchain
     system = {*toolchain.library_dirs, *(toolchain.cxx.library_dirs if toolchain.cxx else ())}
     system = set(map(os.path.realpath, system))
-    trace = os.fsdecode((bench.folder / "trace").read_bytes())
+    trace = os.fsdecode((task_dir.folder / "trace").read_bytes())
     for tried, result, script in set(_TRIED.findall(trace)):
         path = tried or script
-        if path.startswith(f"{bench.folder}/"):
-            path = path.removeprefix(f"{bench.folder}/")
+        if path.startswith(f"{task_dir.folder}/"):
+            path = path.removeprefix(f"{task_dir.folder}/")
         elif not path.startswith("/"):
             path = f"src/{path}"
         elif os.path.realpath(os.path.dirname(path)) in system or path.startswith(_SYSTEM):
             continue
-        (reads.missed if result == "failed" else reads.read)(path)
+        (tracker.missed if result == "failed" else tracker.read)(path)

@@ -16,12 +16,12 @@ from typing import NamedTuple
 import zstandard
 
 from build_farm.compile import signatures
-from build_farm.compile.bench import NOWHERE, Bench, link_to
-from build_farm.compile.directives import Request, mentions_in_flags, read_output
 from build_farm.compile.failure import Failure, StepError
-from build_farm.compile.reads import Reads
+from build_farm.compile.inputs import InputTracker
+from build_farm.compile.task_dir import FAKE_ROOT, TaskDir, link_to
 from build_farm.compile.unit import Code, Scan, Unit
 from kernelpkg.model import codec
+from kernelpkg.sources.includes import Lookup, read_output, scan_flags
 
 _OUTPUT = "code.out"
 _PREPROCESSING = re.compile(r'"\$CXX" (.* -E .*|-E .*) "[^" ]+" -o "([^" ]+\.ii)" *')
@@ -34,46 +34,48 @@ _TRACING = "-dI -fno-canonical-system-headers -fno-working-directory"
 class Preprocess(NamedTuple):
     unit: Unit
 
-    def run(self, bench: Bench) -> Scan:
+    def run(self, task_dir: TaskDir) -> Scan:
         unit, source = self.unit, link_to(self.unit.source)
-        first, last, search = _search_flags(unit, bench)
-        reads = Reads(bench, search)
-        arguments = list(_find_pre_includes(unit.arguments, reads))
+        first, last, search = _search_flags(unit, task_dir)
+        tracker = InputTracker(task_dir, search)
+        arguments = list(_find_pre_includes(unit.arguments, tracker))
         steps = (
-            _host_steps(unit, arguments) if unit.form == "host" else _plan(unit, arguments, bench)
+            _host_steps(unit, arguments)
+            if unit.form == "host"
+            else _plan(unit, arguments, task_dir)
         )
         texts: dict[str, bytes] = {}
         files: set[str] = set()
-        requests = {Request("stdc-predef.h")}
+        lookups = {Lookup("stdc-predef.h")}
         failure = None
         for options, output in (m.groups() for m in map(_PREPROCESSING.fullmatch, steps) if m):
             try:
-                bench.run(f'"$CXX" {first} {options} {last} {shlex.quote(source)} >{output}')
+                task_dir.run(f'"$CXX" {first} {options} {last} {shlex.quote(source)} >{output}')
             except StepError as error:
                 failure = error.failure
             with suppress(FileNotFoundError):
-                found = read_output((bench.folder / output).read_bytes(), source, NOWHERE)
+                found = read_output((task_dir.folder / output).read_bytes(), source, FAKE_ROOT)
                 texts[output] = found.text
                 files |= found.files
-                requests |= found.requests
-            requests.update(Request(n, "") for n in re.findall(r'-include "?([^" ]+)', options))
+                lookups |= found.lookups
+            lookups.update(Lookup(n, "") for n in re.findall(r'-include "?([^" ]+)', options))
             if failure:
                 break
-        for request in requests:
-            reads.look_for(request)
+        for lookup in lookups:
+            tracker.look_for(lookup)
         for path in files:
-            reads.read(path)
-        reads.look_for_tested(files, mentions_in_flags(arguments))
+            tracker.read(path)
+        tracker.look_for_tested(files, scan_flags(arguments))
         if failure:
-            raise StepError(failure._replace(inputs=reads.inputs))
+            raise StepError(failure._replace(inputs=tracker.inputs))
         if not texts:
-            raise StepError(Failure("crash", f"{bench.toolchain} planned no preprocessing step"))
+            raise StepError(Failure("crash", f"{task_dir.toolchain} planned no preprocessing step"))
         rest = tuple(step for step in steps if not _PREPROCESSING.fullmatch(step))
         digests = {name: codec.sha256(text) for name, text in texts.items()}
         packed = {name: zstandard.compress(text, 1) for name, text in texts.items()}
         return Scan(
-            reads.inputs,
-            codec.digest_of([bench.toolchain.versions, bench.toolchain.cpu, rest, digests]),
+            tracker.inputs,
+            codec.digest_of([task_dir.toolchain.versions, task_dir.toolchain.cpu, rest, digests]),
             any(path.startswith("tools/python/") for path in files),
             max(map(len, texts.values())),
             Compile(rest, packed, unit.form == "cubin"),
@@ -85,39 +87,39 @@ class Compile(NamedTuple):
     texts: Mapping[str, bytes]
     is_cubin: bool
 
-    def run(self, bench: Bench) -> Code:
+    def run(self, task_dir: TaskDir) -> Code:
         for name, packed in self.texts.items():
-            (bench.folder / name).write_bytes(zstandard.decompress(packed))
+            (task_dir.folder / name).write_bytes(zstandard.decompress(packed))
         for step in self.steps:
-            bench.run(step)
-        image = (bench.folder / _OUTPUT).read_bytes()
+            task_dir.run(step)
+        image = (task_dir.folder / _OUTPUT).read_bytes()
         if not self.is_cubin:
             return Code(image, {})
         ptx, stubs = (
-            "".join(path.read_text(errors="replace") for path in bench.folder.glob(pattern))
+            "".join(path.read_text(errors="replace") for path in task_dir.folder.glob(pattern))
             for pattern in ("*.ptx", "*.stub.c")
         )
         return Code(image, signatures.read_kernels(ptx, stubs))
 
 
-def _plan(unit: Unit, arguments: list[str], bench: Bench) -> list[str]:
+def _plan(unit: Unit, arguments: list[str], task_dir: TaskDir) -> list[str]:
     """nvcc's steps for an empty file of the source's name, with this machine's paths taken out."""
-    toolchain = bench.toolchain
+    toolchain = task_dir.toolchain
     stand_in = f"{unit.stem}.cu"
-    (bench.folder / stand_in).touch()
+    (task_dir.folder / stand_in).touch()
     own = ["-cubin"] if unit.form == "cubin" else ["-c", "-Xcompiler=-fPIC"]
     if toolchain.takes_seed and not any("frandom-seed" in flag for flag in arguments):
         own.append(f"--frandom-seed={int(unit.seed[:7], 16)}")
     words = shlex.join([*own, *arguments, stand_in, "-o", _OUTPUT])
-    plan = bench.run(f'"$NVCC" --dryrun --keep -ccbin "$CXX" {words}')
-    bench.log[-1] = re.sub(r"(?m)^#\$ .*\n", "", bench.log[-1])
+    plan = task_dir.run(f'"$NVCC" --dryrun --keep -ccbin "$CXX" {words}')
+    task_dir.log[-1] = re.sub(r"(?m)^#\$ .*\n", "", task_dir.log[-1])
     for name, folder in sorted(toolchain.headers.items(), key=lambda item: -len(item[1])):
         plan = plan.replace(f'{folder}"', f'tools/{name}"') if name.startswith("cuda") else plan
     cxx = toolchain.cxx.path if toolchain.cxx else ""
     plan = plan.replace(f'#$ "{os.path.dirname(cxx)}"/{os.path.basename(cxx)} ', '#$ "$CXX" ')
     plan = re.sub(
         r'--orig_src_path_name ".*?/(\w+\.cu)"',
-        rf'--orig_src_path_name "{NOWHERE}{unit.seed}/\1"',
+        rf'--orig_src_path_name "{FAKE_ROOT}{unit.seed}/\1"',
         plan,
     )
     steps = re.findall(r"^#\$ (?!\w+=|rm )(.*)", plan, re.M)
@@ -141,9 +143,9 @@ def _without_folder(step: str) -> str:
     return f'{step} -fdebug-prefix-map="$PWD"=.' if compiles else step
 
 
-def _search_flags(unit: Unit, bench: Bench) -> tuple[str, str, list[str]]:
+def _search_flags(unit: Unit, task_dir: TaskDir) -> tuple[str, str, list[str]]:
     """The flags to put before and after nvcc's own, and the folders in the order of search."""
-    toolchain = bench.toolchain
+    toolchain = task_dir.toolchain
     plain, system = unit.search
 
     def tools(*prefixes: str) -> list[str]:
@@ -156,7 +158,7 @@ def _search_flags(unit: Unit, bench: Bench) -> tuple[str, str, list[str]]:
     taken: set[str] = set()
 
     def new(folders: Iterable[str]) -> list[str]:
-        real = {folder: os.path.realpath(bench.locate(folder)) for folder in folders}
+        real = {folder: os.path.realpath(task_dir.locate(folder)) for folder in folders}
         kept = [folder for folder in real if real[folder] not in taken]
         taken.update(real.values())
         return kept
@@ -176,13 +178,13 @@ def _search_flags(unit: Unit, bench: Bench) -> tuple[str, str, list[str]]:
     )
 
 
-def _find_pre_includes(arguments: Iterable[str], reads: Reads) -> Iterable[str]:
+def _find_pre_includes(arguments: Iterable[str], tracker: InputTracker) -> Iterable[str]:
     """`-include FILE` looks first in the current folder, which a manifest means as its own."""
     words = iter(arguments)
     for word in words:
         if match := _PRE_INCLUDE.fullmatch(word):
             name = match[2] or next(words, "")
-            is_own = reads.look_for(Request(name, "src")) == f"src/{name}"
+            is_own = tracker.look_for(Lookup(name, "src")) == f"src/{name}"
             yield from ("-include", f"src/{name}" if is_own else name)
         else:
             yield word

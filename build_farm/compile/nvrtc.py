@@ -12,15 +12,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from build_farm import targets, tree
-from build_farm.compile import signatures
-from build_farm.compile.bench import Bench, link_to, ref_of
-from build_farm.compile.directives import Mentions, Request, mentions_in_flags, request_for
+from build_farm.compile import signatures, targets, tree
 from build_farm.compile.failure import Failure, StepError
-from build_farm.compile.reads import Reads, mentions_of
+from build_farm.compile.inputs import InputTracker, includes_of
+from build_farm.compile.task_dir import TaskDir, link_to, ref_of
 from build_farm.compile.unit import Code, Scan, Unit
 from build_farm.toolchains.inspect import NVRTC_SCRIPT
 from kernelpkg.model import codec
+from kernelpkg.sources.includes import Includes, Lookup, lookup_for, scan_flags
 
 _PRELUDE = Path(__file__).with_name("nvrtc_prelude.h")
 _HERE = "/proc/self/cwd"  # NVRTC resolves relative paths, and would record the bench's
@@ -42,21 +41,21 @@ _FOR_THE_PREPROCESSOR = r"(?:^| )(-[DU]|-include|-f(?:un)?signed-char) ?((?!-)\S
 _KEPT = re.compile(r"--?(std|maxrregcount|diag-\w+|ftz|fmad|prec-\w+)")
 
 
-class Survey(NamedTuple):
+class ListInputs(NamedTuple):
     unit: Unit
 
-    def run(self, bench: Bench) -> Scan:
+    def run(self, task_dir: TaskDir) -> Scan:
         plain, system = self.unit.search
-        toolkit = [f"tools/{name}" for name in bench.toolchain.headers]
-        reads = Reads(bench, [*plain, *system, *toolkit])
-        first = [*_pre_included(self.unit, reads), link_to(self.unit.source)]
-        flags = mentions_in_flags(self.unit.arguments)
-        reads.look_for_tested(_reachable(first, flags, reads, bench), flags)
-        inputs = reads.inputs
+        toolkit = [f"tools/{name}" for name in task_dir.toolchain.headers]
+        tracker = InputTracker(task_dir, [*plain, *system, *toolkit])
+        first = [*_pre_included(self.unit, tracker), link_to(self.unit.source)]
+        flags = scan_flags(self.unit.arguments)
+        tracker.look_for_tested(_reachable(first, flags, tracker, task_dir), flags)
+        inputs = tracker.inputs
         collector = tree.Collector()
-        for path in reads.paths:
-            collector.add(bench.locate(path))
-        copy = collector.tree(bench.links)
+        for path in tracker.paths:
+            collector.add(task_dir.locate(path))
+        copy = collector.tree(task_dir.links)
         task = Compile(
             "".join(f'#include "{os.path.join(_HERE, path)}"\n' for path in first),
             (
@@ -68,7 +67,7 @@ class Survey(NamedTuple):
             {path: Path(path).read_bytes() for path in copy.files},
         )
         prelude = codec.sha256(_PRELUDE.read_bytes())
-        key = codec.digest_of([bench.toolchain.versions, prelude, self.unit, inputs.to_json()])
+        key = codec.digest_of([task_dir.toolchain.versions, prelude, self.unit, inputs.to_json()])
         return Scan(inputs, key, compile=task)
 
 
@@ -80,57 +79,59 @@ class Compile(NamedTuple):
     copy: tree.Tree
     contents: Mapping[str, bytes]
 
-    def run(self, bench: Bench) -> Code:
+    def run(self, task_dir: TaskDir) -> Code:
         def write(path: Path, content: bytes) -> str:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
             os.utime(path, (0, 0))
             return str(path)
 
-        here, kept = bench.folder / "here", bench.folder / "contents"
+        here, kept = task_dir.folder / "here", task_dir.folder / "contents"
         write(here / "standard/prelude", _PRELUDE.read_bytes())
         for name in _STAND_INS:
             write(here / "standard" / name, b'#include "prelude"\n')
-        folders = self.copy.plant(
-            bench.folder / "copy", lambda path: write(kept / path[1:], self.contents[path])
+        folders = self.copy.create_copy(
+            task_dir.folder / "copy", lambda path: write(kept / path[1:], self.contents[path])
         )
         for link, folder in folders.items():
             (here / link).parent.mkdir(exist_ok=True)
             (here / link).symlink_to(folder)
-        script = [sys.executable, "-I", "-S", NVRTC_SCRIPT, bench.toolchain.path]
-        bench.run(shlex.join([*script, self.text, *self.options]), str(here))
+        script = [sys.executable, "-I", "-S", NVRTC_SCRIPT, task_dir.toolchain.path]
+        task_dir.run(shlex.join([*script, self.text, *self.options]), str(here))
         ptx = (here / "code.ptx").read_text(errors="replace")
         return Code((here / "code.cubin").read_bytes(), signatures.read_kernels(ptx))
 
 
-def _reachable(first: list[str], flags: Mentions, reads: Reads, bench: Bench) -> list[str]:
+def _reachable(
+    first: list[str], flags: Includes, tracker: InputTracker, task_dir: TaskDir
+) -> list[str]:
     """Follow every #include. One whose name is computed may mean any file that it can reach."""
     files: dict[tuple[str, str], str] = {}
-    asked: set[Request] = set()
+    asked: set[Lookup] = set()
     tokens, computing = set(flags.defined), set[str]()
     pending = list(first)
     while pending:
         path = pending.pop()
-        reads.read(path)
-        folder, name = os.path.split(bench.locate(path))
-        requests: set[Request] = set()
+        tracker.read(path)
+        folder, name = os.path.split(task_dir.locate(path))
+        lookups: set[Lookup] = set()
         if files.setdefault((os.path.realpath(folder), name), path) == path:
-            mentions = mentions_of(bench.locate(path))
-            requests = {request_for(token, path) for token in mentions.included}
+            includes = includes_of(task_dir.locate(path))
+            lookups = {lookup_for(token, path) for token in includes.included}
             if ref_of(path):
-                tokens |= mentions.defined
-                if mentions.computes_include and path not in computing:
+                tokens |= includes.defined
+                if includes.computes_include and path not in computing:
                     computing.add(path)
-                    tokens |= _headers_under([os.path.dirname(path), *reads.search], bench)
+                    tokens |= _headers_under([os.path.dirname(path), *tracker.search], task_dir)
         if not pending:
-            requests |= {request_for(token, asker) for token in tokens for asker in computing}
-        pending += filter(None, map(reads.look_for, sorted(requests - asked, key=str)))
-        asked |= requests
+            lookups |= {lookup_for(token, includer) for token in tokens for includer in computing}
+        pending += filter(None, map(tracker.look_for, sorted(lookups - asked, key=str)))
+        asked |= lookups
     return list(files.values())
 
 
-def _headers_under(folders: list[str], bench: Bench) -> set[str]:
-    tops = [Path(bench.locate(folder)) for folder in folders if ref_of(folder)]
+def _headers_under(folders: list[str], task_dir: TaskDir) -> set[str]:
+    tops = [Path(task_dir.locate(folder)) for folder in folders if ref_of(folder)]
     paths = (path.relative_to(top) for top in tops for path in top.rglob("*"))
     return {f'"{path}"' for path in paths if _HEADER.fullmatch(path.suffix)}
 
@@ -169,10 +170,10 @@ def _listed(value: str) -> list[str]:
     return [item.replace("\\,", ",") for item in re.findall(r'(?:\\.|"[^"]*"|[^,])+', value)]
 
 
-def _pre_included(unit: Unit, reads: Reads) -> Iterator[str]:
+def _pre_included(unit: Unit, tracker: InputTracker) -> Iterator[str]:
     for flag, name in _split(unit):
         if name and flag in ("-include", "--pre-include"):
-            found = reads.look_for(Request(name, "" if ref_of(name) else "src"))
+            found = tracker.look_for(Lookup(name, "" if ref_of(name) else "src"))
             if found is None:
-                raise StepError(Failure("header", f"cannot find {name}", name, reads.inputs))
+                raise StepError(Failure("header", f"cannot find {name}", name, tracker.inputs))
             yield found

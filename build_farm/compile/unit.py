@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from build_farm import targets
-from build_farm.compile.bench import Task, expand, link_to
+from build_farm.compile import targets
+from build_farm.compile.task_dir import Task, expand, link_to
 from kernelpkg.errors import InputError
 from kernelpkg.model import codec
 from kernelpkg.model.arch import Arch

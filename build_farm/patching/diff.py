@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from kernelpkg.errors import InputError
 
-State = Literal["applied", "already in the source", "conflicts"]
+HunkState = Literal["applied", "already in the source", "conflicts"]
 
 _HUNK = re.compile(rb"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _UNSUPPORTED = (b"GIT binary patch", b"Binary files ", b"rename from ", b"copy from ")
@@ -34,7 +34,7 @@ class FileDiff(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    state: State
+    state: HunkState
     line: int
 
 
@@ -101,13 +101,16 @@ def apply_diff(diff: FileDiff, content: bytes | None) -> tuple[bytes | None, lis
     return b"".join(lines), verdicts
 
 
-def _place(hunk: Hunk, lines: list[bytes], expected: int, floor: int) -> tuple[State, int]:
+def _place(hunk: Hunk, lines: list[bytes], expected: int, floor: int) -> tuple[HunkState, int]:
     """Where the text from before the hunk, or else from after it, is nearest to `expected`."""
     bare = list(map(_bare, lines))
     # With less context on one side than on the other, the hunk was made at that end of its file.
     leading, trailing = _context(hunk.lines), _context(hunk.lines[::-1])
-    found: list[tuple[int, int, State]] = []
-    sides: tuple[tuple[bytes, State], ...] = ((b"-", "applied"), (b"+", "already in the source"))
+    found: list[tuple[int, int, HunkState]] = []
+    sides: tuple[tuple[bytes, HunkState], ...] = (
+        (b"-", "applied"),
+        (b"+", "already in the source"),
+    )
     for mark, state in sides:
         wanted = list(map(_bare, hunk.side(mark)))
         last = len(lines) - len(wanted)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from build_farm.patching.diff import FileDiff, State, apply_diff, parse_diff
+from build_farm.patching.diff import FileDiff, HunkState, apply_diff, parse_diff
 from kernelpkg.errors import BuildError, InputError
 from kernelpkg.files import read_users_file
 from kernelpkg.model import codec, refs
@@ -22,7 +22,7 @@ class HunkResult(NamedTuple):
     file: str
     hunk: int
     line: int
-    state: State
+    state: HunkState
 
     def __str__(self) -> str:
         return f"{self.patch}: {self.file}, hunk {self.hunk} at line {self.line}: {self.state}"

@@ -20,7 +20,9 @@ _POLL = 0.05
 
 
 @contextmanager
-def share_of(cache: Cache, budget: Resources, memory: int, abandoned: Event) -> Iterator[None]:
+def reserve_budget(
+    cache: Cache, budget: Resources, memory: int, abandoned: Event
+) -> Iterator[None]:
     machine = process_id().partition("-")[0]  # several machines may share the cache
     with writing_to(cache.writable):
         folder = cache.folder("locks", f"budget-{machine}")

@@ -20,13 +20,13 @@ from weakref import WeakKeyDictionary, WeakSet
 import zstandard
 
 import kernelpkg
-from build_farm.checkout import Checkout
-from build_farm.compile.bench import Outcome, Usage, perform_alone
+from build_farm.compile.checkout import Checkout
 from build_farm.compile.failure import Failure
+from build_farm.compile.task_dir import TaskResult, Usage, run_in_worker
+from build_farm.compile.tree import EMPTY, Collector, Tree
 from build_farm.schedule import remote
 from build_farm.schedule.node import NodeLostError, Work
 from build_farm.schedule.resources import Resources
-from build_farm.tree import EMPTY, Collector, Tree
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError, HostError, InputError, KernelpkgError
@@ -47,8 +47,8 @@ _START_SECONDS = 120
 _CLOSE_SECONDS = 10
 _TRIES = 3
 _CHECK = "check the address with `ray status --address ADDRESS`"
-_perform = ray.remote(num_cpus=1, max_retries=0)(perform_alone)
-_Depot: Any = ray.remote(num_cpus=0)(remote.Depot)
+_run = ray.remote(num_cpus=1, max_retries=0)(run_in_worker)
+_NodeAgent: Any = ray.remote(num_cpus=0)(remote.NodeAgent)
 
 
 class _Unpatched:
@@ -72,13 +72,13 @@ class RayNode:
         self.name = f"{about['NodeManagerHostname']} ({about['NodeID'][:8]})"
         self._offered = about["Resources"]
         self._here = NodeAffinitySchedulingStrategy(about["NodeID"], soft=False)
-        self._depot = _Depot.options(scheduling_strategy=self._here).remote()
-        self._opening = self._depot.open.remote()
+        self._agent = _NodeAgent.options(scheduling_strategy=self._here).remote()
+        self._opening = self._agent.open.remote()
         self._unpatched = unpatched
         self._mirrored = EMPTY
         self._sent: set[str] = set()
-        self._planted: WeakKeyDictionary[Checkout, Roots] = WeakKeyDictionary()
-        self._planting = asyncio.Lock()
+        self._copied: WeakKeyDictionary[Checkout, Roots] = WeakKeyDictionary()
+        self._copy_lock = asyncio.Lock()
 
     def join(self, jobs: int | None) -> str | None:
         """Wait for the node to describe itself. Gives the reason if it cannot take part."""
@@ -96,47 +96,51 @@ class RayNode:
         return None
 
     def close(self) -> Any:
-        return self._depot.close.remote()
+        return self._agent.close.remote()
 
-    async def perform(self, work: Work) -> Outcome:
+    async def run(self, work: Work) -> TaskResult:
         try:
-            outcome = await self._attempt(work)
+            result = await self._attempt(work)
         except OutOfMemoryError:
-            return Outcome(None, Failure("memory", "Ray's memory monitor killed it"), "", Usage())
+            return TaskResult(
+                None, Failure("memory", "Ray's memory monitor killed it"), "", Usage()
+            )
         except RayTaskError as error:
             raise NodeLostError(_last_line(error)) from None
         except RayError:
             raise NodeLostError("it has left the cluster") from None
-        if isinstance(outcome, KernelpkgError):
-            raise NodeLostError(outcome.message)
-        if outcome.failure and outcome.failure.kind == "disk":
+        if isinstance(result, KernelpkgError):
+            raise NodeLostError(result.message)
+        if result.failure and result.failure.kind == "disk":
             raise NodeLostError("its disk is full")
-        return outcome
+        return result
 
-    async def _attempt(self, work: Work) -> Outcome | KernelpkgError:
+    async def _attempt(self, work: Work) -> TaskResult | KernelpkgError:
         """A worker also dies when its node does. Another try tells the two apart."""
         usable = (toolchain for toolchain in self.toolchains if not toolchain.problem)
         toolchain = next(t for t in usable if t.identity == work.toolchain.identity)
-        roots = await self._plant(work.checkout) if work.checkout else {}
-        task = _perform.options(scheduling_strategy=self._here)
+        roots = await self._copy_sources(work.checkout) if work.checkout else {}
+        task = _run.options(scheduling_strategy=self._here)
         for _ in range(_TRIES):
             with suppress(WorkerCrashedError):
-                outcome: Outcome = await task.remote(work.task, toolchain, roots, self._folder)
-                return outcome
-        return Outcome(None, Failure("memory", "its Ray worker was killed"), "", Usage())
+                result: TaskResult = await task.remote(work.task, toolchain, roots, self._folder)
+                return result
+        return TaskResult(None, Failure("memory", "its Ray worker was killed"), "", Usage())
 
-    async def _plant(self, checkout: Checkout) -> Roots:
+    async def _copy_sources(self, checkout: Checkout) -> Roots:
         """A patched module has a copy to itself. All others share one, which grows."""
-        async with self._planting:
-            if checkout not in self._planted:
+        async with self._copy_lock:
+            if checkout not in self._copied:
                 name, tree = unique_name(), checkout.tree
                 if tree is None:
                     whole = await asyncio.to_thread(self._unpatched.including, checkout)
                     name, tree, self._mirrored = "shared", whole.without(self._mirrored), whole
                 digests, new = await asyncio.to_thread(self._pack, tree, checkout)
-                self._planted[checkout] = await self._depot.plant.remote(name, tree, digests, new)
+                self._copied[checkout] = await self._agent.create_copy.remote(
+                    name, tree, digests, new
+                )
                 self._sent.update(new)
-            return self._planted[checkout]
+            return self._copied[checkout]
 
     def _pack(self, tree: Tree, checkout: Checkout) -> tuple[dict[str, str], dict[str, bytes]]:
         """Each file's hash, and the contents that the node lacks."""
@@ -154,7 +158,9 @@ class RayNode:
 
 
 @contextmanager
-def joining(address: str, jobs: int | None, settings: Settings) -> Iterator[Sequence[RayNode]]:
+def cluster_nodes(
+    address: str, jobs: int | None, settings: Settings
+) -> Iterator[Sequence[RayNode]]:
     """The nodes that can build, those with the most CPUs first."""
     _check_reachable(address, settings)
     with _connected(address):

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from build_farm.compile.bench import Usage
+from build_farm.compile.task_dir import Usage
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import FormatError
 from kernelpkg.files import read_bounded, write_atomically
@@ -35,20 +35,20 @@ class History:
         self._known = self._read()
         self._new: dict[str, dict[str, Cost]] = {}
         # A generator writes the same few files for hundreds of modules.
-        self._namesakes = {_file_name(unit): costs for unit, costs in self._known.items()}
+        self._by_file_name = {_file_name(unit): costs for unit, costs in self._known.items()}
 
-    def expect(self, unit: str, target: str, size: int) -> Cost:
+    def estimate(self, unit: str, target: str, size: int) -> Cost:
         """Its cost for this target, or else the highest for any other, or else a guess."""
         if costs := self._known.get(unit):
             seconds, memory = costs.get(target) or max(costs.values())
             return Cost(seconds, int(memory * _HEADROOM))
         memory = min(max(size // MIB * _MEMORY_PER_MIB, _LEAST_MEMORY), _MOST_MEMORY)
-        if costs := self._namesakes.get(_file_name(unit)):
-            namesake = max(costs.values())
-            return Cost(namesake.seconds, max(memory, namesake.memory))
+        if costs := self._by_file_name.get(_file_name(unit)):
+            similar = max(costs.values())
+            return Cost(similar.seconds, max(memory, similar.memory))
         return Cost(0.2 + _SECONDS_PER_MIB_SQUARED * (size / MIB) ** 2, memory)
 
-    def note(self, unit: str, target: str, usage: Usage) -> None:
+    def add(self, unit: str, target: str, usage: Usage) -> None:
         cost = Cost(round(usage.cpu_seconds, 2), usage.memory)
         self._new.setdefault(unit, {})[target] = cost
 

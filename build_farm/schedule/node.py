@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from threading import Event
 from typing import NamedTuple, Protocol
 
-from build_farm.checkout import Checkout
-from build_farm.compile.bench import Outcome, Task, lifeline, perform
-from build_farm.schedule.budget import share_of
-from build_farm.schedule.helpers import Helpers
+from build_farm.compile.checkout import Checkout
+from build_farm.compile.task_dir import Task, TaskResult, kill_pipe, run_task
+from build_farm.schedule.budget import reserve_budget
 from build_farm.schedule.resources import Resources, available
+from build_farm.schedule.workers import WorkerPool
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
@@ -37,7 +37,7 @@ class Node(Protocol):
     resources: Resources
     toolchains: Sequence[Toolchain]
 
-    async def perform(self, work: Work) -> Outcome: ...
+    async def run(self, work: Work) -> TaskResult: ...
 
 
 class LocalNode(ExitStack):
@@ -63,33 +63,35 @@ class LocalNode(ExitStack):
         self._closed = Event()
         self._folder = self.enter_context(scratch(cache))
         self._threads = self.enter_context(ThreadPoolExecutor(self.resources.cpus))
-        self._line = self.enter_context(lifeline())
-        self._helpers: Helpers | None = None
+        self._kill_fd = self.enter_context(kill_pipe())
+        self._pool: WorkerPool | None = None
         self._reading = 0  # how many running tasks read sources
         self.callback(self._closed.set)
 
-    async def perform(self, work: Work) -> Outcome:
-        reads = work.checkout is not None
-        helpers = self._helped() if reads and self._reading >= _READERS_PER_PROCESS else None
-        self._reading += reads
+    async def run(self, work: Work) -> TaskResult:
+        reads_sources = work.checkout is not None
+        pool = (
+            self._worker_pool() if reads_sources and self._reading >= _READERS_PER_PROCESS else None
+        )
+        self._reading += reads_sources
         try:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, self._perform, work, helpers)
+            return await loop.run_in_executor(self._threads, self._run, work, pool)
         finally:
-            self._reading -= reads
+            self._reading -= reads_sources
 
-    def _helped(self) -> Helpers:
-        if self._helpers is None:
-            self._helpers = Helpers(self.resources.cpus)
-            self.callback(self._helpers.close)
-        return self._helpers
+    def _worker_pool(self) -> WorkerPool:
+        if self._pool is None:
+            self._pool = WorkerPool(self.resources.cpus)
+            self.callback(self._pool.close)
+        return self._pool
 
-    def _perform(self, work: Work, helpers: Helpers | None) -> Outcome:
+    def _run(self, work: Work, pool: WorkerPool | None) -> TaskResult:
         roots = work.checkout.view.roots if work.checkout else {}
         arguments = work.task, work.toolchain, roots, self._folder
         with ExitStack() as stack:
             if self._is_background:
                 stack.enter_context(
-                    share_of(self._cache, self.resources, work.memory, self._closed)
+                    reserve_budget(self._cache, self.resources, work.memory, self._closed)
                 )
-            return (helpers and helpers.perform(*arguments)) or perform(*arguments, self._line)
+            return (pool and pool.run(*arguments)) or run_task(*arguments, self._kill_fd)

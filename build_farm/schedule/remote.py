@@ -9,10 +9,10 @@ from typing import NamedTuple
 import zstandard
 
 import kernelpkg
+from build_farm.compile.tree import Tree
 from build_farm.schedule.resources import Resources, available
 from build_farm.toolchains.find import find_toolchains
 from build_farm.toolchains.toolchain import Toolchain
-from build_farm.tree import Tree
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.files import writing_to
@@ -27,7 +27,7 @@ class Description(NamedTuple):
     folder: Path
 
 
-class Depot:
+class NodeAgent:
     """Holds a node's copy of the sources for as long as one build lasts."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Depot:
         self._folder = self._stack.enter_context(scratch(cache))
         return Description(kernelpkg.__version__, find_toolchains(cache), available(), self._folder)
 
-    def plant(
+    def create_copy(
         self, name: str, tree: Tree, digests: Mapping[str, str], new: Mapping[str, bytes]
     ) -> Roots:
         """Add `tree` to the copy `name`. `new` has the contents that were not sent before."""
@@ -47,7 +47,7 @@ class Depot:
             for digest, packed in new.items():
                 (self._folder / digest).write_bytes(zstandard.decompress(packed))
             top = self._folder / name
-            return tree.plant(top, lambda path: f"{self._folder}/{digests[path]}")
+            return tree.create_copy(top, lambda path: f"{self._folder}/{digests[path]}")
 
     def close(self) -> None:
         self._stack.close()

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from build_farm.compile.bench import Outcome, Usage
+from build_farm.compile.task_dir import TaskResult, Usage
 from build_farm.schedule.history import Cost
 from build_farm.schedule.node import Node, NodeLostError, Work
 from kernelpkg import log
 from kernelpkg.errors import BuildError
 from kernelpkg.model.sizes import format_size
 
-_SETTLE = 0.002  # lets all that one event makes ready join the queue before any of it starts
+_BATCH_SECONDS = 0.002  # lets all that one event makes ready join the queue before any of it starts
 
 
 class Stage(IntEnum):
@@ -27,7 +27,7 @@ class Stage(IntEnum):
     COMPILE = 2
 
 
-class WithdrawnError(Exception):
+class JobCancelledError(Exception):
     """The job was still waiting when its cell failed."""
 
 
@@ -43,7 +43,7 @@ class Job:
     work: Callable[[int], Work]
     owner: object = None
     started: float = 0
-    beside: int = 0  # the most jobs that have shared its node
+    most_beside: int = 0  # the most jobs that have shared its node
 
 
 class Span(NamedTuple):
@@ -61,7 +61,7 @@ class Span(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Load:
+class _NodeLoad:
     node: Node
     identities: frozenset[str]
     running: dict[int, Job] = field(default_factory=dict)  # by lane
@@ -77,10 +77,10 @@ class Scheduler:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.spans: list[Span] = []
         self._loads = [
-            _Load(node, frozenset(t.identity for t in node.toolchains if not t.problem))
+            _NodeLoad(node, frozenset(t.identity for t in node.toolchains if not t.problem))
             for node in nodes
         ]
-        self._waiting: list[tuple[Job, asyncio.Future[tuple[_Load, int]]]] = []
+        self._waiting: list[tuple[Job, asyncio.Future[tuple[_NodeLoad, int]]]] = []
         self._preparing = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -113,36 +113,36 @@ class Scheduler:
             self._preparing -= 1
             self._wake()
 
-    def withdraw(self, owner: object) -> None:
+    def cancel(self, owner: object) -> None:
         for job, turn in self._waiting:
             if job.owner is owner and not turn.done():
-                turn.set_exception(WithdrawnError())
+                turn.set_exception(JobCancelledError())
 
-    async def run(self, job: Job) -> Outcome:
+    async def run(self, job: Job) -> TaskResult:
         """Run a job. It is run again if its node is lost, or if it is killed in company."""
         while True:
             turn = asyncio.get_running_loop().create_future()
             insort(self._waiting, (job, turn), key=lambda item: (item[0].stage, -item[0].cost[0]))
             self._wake()
             load, lane = await turn
-            outcome = await self._attempt(job, load, lane)
-            if outcome is None:
+            result = await self._attempt(job, load, lane)
+            if result is None:
                 continue
-            if not (outcome.failure and outcome.failure.kind == "memory" and job.beside):
-                return outcome
+            if not (result.failure and result.failure.kind == "memory" and job.most_beside):
+                return result
             # Asking for this share of the node's memory leaves room for half as many jobs.
-            share = load.node.resources.memory // ((job.beside + 1) // 2)
-            memory = max(share, 2 * job.cost.memory, 2 * outcome.usage.memory)
+            share = load.node.resources.memory // ((job.most_beside + 1) // 2)
+            memory = max(share, 2 * job.cost.memory, 2 * result.usage.memory)
             job.cost = job.cost._replace(memory=memory)
             log.warn(
                 f"{job.cell}: {job.name} ran out of memory at "
-                f"{format_size(outcome.usage.memory)}; trying again with fewer jobs beside it"
+                f"{format_size(result.usage.memory)}; trying again with fewer jobs beside it"
             )
 
-    async def _attempt(self, job: Job, load: _Load, lane: int) -> Outcome | None:
-        outcome = None
+    async def _attempt(self, job: Job, load: _NodeLoad, lane: int) -> TaskResult | None:
+        result = None
         try:
-            outcome = await load.node.perform(job.work(job.cost.memory))
+            result = await load.node.run(job.work(job.cost.memory))
         except NodeLostError as error:
             if load in self._loads:
                 self._loads.remove(load)
@@ -151,16 +151,16 @@ class Scheduler:
             del load.running[lane]
             where, when = (load.node.name, lane), (job.started, time.monotonic())
             span = Span(job.cell, job.name, job.stage, *where, *when)
-            if outcome:
-                result = outcome.failure.kind if outcome.failure else "ok"
-                span = span._replace(result=result, usage=outcome.usage)
+            if result:
+                status = result.failure.kind if result.failure else "ok"
+                span = span._replace(result=status, usage=result.usage)
             self.spans.append(span)
             self._wake()
-        return outcome
+        return result
 
     def _wake(self) -> None:
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_SETTLE, self._dispatch)
+            self._timer = asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._dispatch)
 
     def _dispatch(self) -> None:
         self._timer = None
@@ -182,10 +182,10 @@ class Scheduler:
         self._waiting = [item for item in self._waiting if not item[1].done()]
 
     @staticmethod
-    def _start(job: Job, load: _Load) -> int:
+    def _start(job: Job, load: _NodeLoad) -> int:
         lane = min(set(range(len(load.running) + 1)) - load.running.keys())
-        job.started, job.beside = time.monotonic(), 0
+        job.started, job.most_beside = time.monotonic(), 0
         load.running[lane] = job
         for other in load.running.values():
-            other.beside = max(other.beside, len(load.running) - 1)
+            other.most_beside = max(other.most_beside, len(load.running) - 1)
         return lane

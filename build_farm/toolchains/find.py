@@ -24,10 +24,10 @@ INSTALLED = "toolchains"  # the folder of a cache layer that `toolchain install`
 
 def find_toolchains(cache: Cache) -> list[Toolchain]:
     """Every compiler on this machine, usable or not, in the order of search."""
-    memory = None
+    cache_dir = None
     with suppress(HostError):
-        memory = cache.writable / "units" / "compilers"
-    inspector = Inspector(memory)
+        cache_dir = cache.writable / "units" / "compilers"
+    inspector = Inspector(cache_dir)
     found: dict[str, Toolchain] = {}
     for origin, home in _homes(cache):
         nvcc = home if origin == "PATH" else f"{home}/bin/nvcc"
@@ -40,7 +40,7 @@ def find_toolchains(cache: Cache) -> list[Toolchain]:
         for library in _nvrtc_in(home):
             if (real := os.path.realpath(library)) not in found:
                 found[real] = inspector.nvrtc(library, origin, _headers_beside(library))
-    return [t if t.problem else _equip(t) for t in found.values()]
+    return [t if t.problem else _with_python_packages(t) for t in found.values()]
 
 
 def survey(cache: Cache, host: Host | None = None) -> list[tuple[Toolchain, str | None]]:
@@ -96,7 +96,7 @@ def _headers_beside(library: str) -> list[str]:
     return [f"{top}/include", f"{top}/include/cccl"]
 
 
-def _equip(toolchain: Toolchain) -> Toolchain:
+def _with_python_packages(toolchain: Toolchain) -> Toolchain:
     """Add what this Python has: NVIDIA's optional wheels, tvm-ffi, and its own headers."""
     headers = dict(toolchain.headers)
     libraries = list(toolchain.library_dirs)

@@ -19,10 +19,10 @@ from kernelpkg.sources.hashing import stamp_of
 
 NVRTC_SCRIPT = str(Path(__file__).parents[1] / "compile" / "nvrtc_process.py")
 
-_PATIENCE = 60
+_TIMEOUT_SECONDS = 60
 _NVCC_VARIABLES = ("CICC_PATH", "NVVMIR_LIBRARY_DIR", "PATH", "LD_LIBRARY_PATH")
 # These would change what a compiler does, unseen by a bundle's identity.
-_STEERING = re.compile(
+_AFFECTS_COMPILER = re.compile(
     r"NVCC_|CUDA|CICC|PTXAS|NVVM|NVRTC|NVLINK|FATBIN|OCG_|_|GCC_|COMPILER_PATH|LD_RUN_PATH|LANG|LC_"
     r"|(C|C_INCLUDE_|CPLUS_INCLUDE_|OBJC_INCLUDE_|LIBRARY_)PATH$|(SYSTEM_)?INCLUDES$|LIBRARIES$"
     r"|(SUNPRO_)?DEPENDENCIES|LDEMULATION|GNUTARGET|COLLECT_|(BASH_)?ENV$|TOP$"
@@ -30,38 +30,38 @@ _STEERING = re.compile(
 
 
 def clean_environment() -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if not _STEERING.match(name)}
+    kept = {name: value for name, value in os.environ.items() if not _AFFECTS_COMPILER.match(name)}
     return kept | {"LC_ALL": "C", "SOURCE_DATE_EPOCH": "0"}
 
 
 class Inspector:
     """Answers are kept in `memory` while the programs are unchanged, so most builds ask nothing."""
 
-    def __init__(self, memory: Path | None) -> None:
-        self._memory = memory
-        self._answers: dict[str, str] = {}
+    def __init__(self, cache_dir: Path | None) -> None:
+        self._cache_dir = cache_dir
+        self._outputs: dict[str, str] = {}
 
     def nvcc(self, path: str, origin: str) -> Toolchain:
         found = Toolchain("nvcc", path, origin)
         try:
-            version = _match(r", V(\d\d\.\d+\.\d+)", self._ask([path, "--version"]), path)
+            version = _match(r", V(\d\d\.\d+\.\d+)", self._output_of([path, "--version"]), path)
             found = found._replace(version=version)
-            return self._complete(found)
+            return self._with_host_compiler(found)
         except HostError as error:
             return found._replace(problem=error.message)
 
     def nvrtc(self, path: str, origin: str, include_dirs: Iterable[str]) -> Toolchain:
         command = [sys.executable, "-I", "-S", NVRTC_SCRIPT, path]
         try:
-            answer = self._ask(command, lambda _answer: [path])
-            version = _match(r"version (\d\d\.\d+(?:\.\d+)?)", answer, path)
+            output = self._output_of(command, lambda _output: [path])
+            version = _match(r"version (\d\d\.\d+(?:\.\d+)?)", output, path)
         except HostError as error:
             return Toolchain("nvrtc", path, origin, problem=error.message)
         folders = [folder for folder in include_dirs if os.path.isdir(folder)]
         headers = {f"cuda{index or ''}": folder for index, folder in enumerate(folders)}
-        return Toolchain("nvrtc", path, origin, version, archs=_archs(answer), headers=headers)
+        return Toolchain("nvrtc", path, origin, version, archs=_archs(output), headers=headers)
 
-    def _complete(self, found: Toolchain) -> Toolchain:
+    def _with_host_compiler(self, found: Toolchain) -> Toolchain:
         """Take the first g++ that the toolkit's headers accept."""
         problem = "it needs g++, and none is on PATH"
         for path in _host_compilers():
@@ -70,25 +70,25 @@ class Inspector:
             except HostError as error:
                 problem = f"it needs g++, and {error.message}"
                 continue
-            toolchain = self._with(found, cxx)
+            toolchain = self._with_parts(found, cxx)
             newest = _defined(toolchain, "crt/host_config.h", r"#if __GNUC__ > (\d+)")
             if newest is None or int(cxx.version.partition(".")[0]) <= int(newest):
-                return toolchain._replace(problem=self._incoherence(toolchain))
+                return toolchain._replace(problem=self._mismatch(toolchain))
             problem = f"it supports g++ up to {newest}, and {path} is {cxx.version}"
         return found._replace(problem=problem)
 
-    def _with(self, found: Toolchain, cxx: HostCompiler) -> Toolchain:
+    def _with_parts(self, found: Toolchain, cxx: HostCompiler) -> Toolchain:
         """nvcc's own plan says where its parts are, even if it is reached through a wrapper."""
 
-        def real_nvcc(answer: str) -> list[str]:
-            here = _match(r"#\$ _HERE_=(.*)", answer, found.path)
+        def real_nvcc(output: str) -> list[str]:
+            here = _match(r"#\$ _HERE_=(.*)", output, found.path)
             return [cxx.path, f"{here}/nvcc", f"{here}/nvcc.profile"]
 
         command = [found.path, "--dryrun", "-ccbin", cxx.path, "-E", "-x", "cu", os.devnull]
-        answer = self._ask(command, real_nvcc)
-        plan = dict(re.findall(r"^#\$ (\w+)=(.*)", answer, re.M))
-        version = re.findall(r"-D__CUDACC_VER_(?:MAJOR|MINOR|BUILD)__=(\d+)", answer)[:3]
-        usage = self._ask([f"{plan['_HERE_']}/nvcc", "--help"])
+        output = self._output_of(command, real_nvcc)
+        plan = dict(re.findall(r"^#\$ (\w+)=(.*)", output, re.M))
+        version = re.findall(r"-D__CUDACC_VER_(?:MAJOR|MINOR|BUILD)__=(\d+)", output)[:3]
+        usage = self._output_of([f"{plan['_HERE_']}/nvcc", "--help"])
         includes = _folders(plan, "INCLUDES") + _folders(plan, "SYSTEM_INCLUDES")
         libraries = [folder for folder in _folders(plan, "LIBRARIES") if "/stubs" not in folder]
         return found._replace(
@@ -101,7 +101,7 @@ class Inspector:
             takes_seed="--frandom-seed" in usage,
         )
 
-    def _incoherence(self, toolchain: Toolchain) -> str | None:
+    def _mismatch(self, toolchain: Toolchain) -> str | None:
         search = toolchain.environment.get("PATH", "")
         cicc = shutil.which("cicc", path=f"{toolchain.environment.get('CICC_PATH')}:{search}")
         if not (ptxas := shutil.which("ptxas", path=search)) or not cicc:
@@ -111,7 +111,9 @@ class Inspector:
             return "it has no CUDA runtime headers"
         releases = {
             "its headers are": f"{int(runtime) // 1000}.{int(runtime) % 1000 // 10}",
-            "its ptxas is": _match(r"release (\d+\.\d+)", self._ask([ptxas, "--version"]), ptxas),
+            "its ptxas is": _match(
+                r"release (\d+\.\d+)", self._output_of([ptxas, "--version"]), ptxas
+            ),
         }
         # pip upgrades these wheels one by one, into the folder that they share with nvcc.
         site = Path(os.path.realpath(ptxas)).parents[3:4]
@@ -124,11 +126,11 @@ class Inspector:
         return None
 
     def _host_compiler(self, path: str) -> HostCompiler:
-        answer = self._ask([path, "-E", "-v", "-x", "c++", os.devnull])
-        if not (version := re.search(r"^gcc version (\d\S*)", answer, re.M)):
+        output = self._output_of([path, "-E", "-v", "-x", "c++", os.devnull])
+        if not (version := re.search(r"^gcc version (\d\S*)", output, re.M)):
             raise HostError(f"{path} is another compiler")
-        includes = _match(r"(?s)<\.\.\.> search starts here:\n(.*)\nEnd of search", answer, path)
-        libraries = _match(r"LIBRARY_PATH=(.*)", answer, path)
+        includes = _match(r"(?s)<\.\.\.> search starts here:\n(.*)\nEnd of search", output, path)
+        libraries = _match(r"LIBRARY_PATH=(.*)", output, path)
         return HostCompiler(
             path,
             version[1],
@@ -136,29 +138,31 @@ class Inspector:
             tuple(map(os.path.realpath, libraries.split(":"))),
         )
 
-    def _ask(
-        self, command: Sequence[str], relies_on: Callable[[str], list[str]] = lambda _answer: []
+    def _output_of(
+        self, command: Sequence[str], relies_on: Callable[[str], list[str]] = lambda _output: []
     ) -> str:
         """The output of `command`. `relies_on` gives the other files that decided an answer."""
-        question = codec.digest_of([command, *map(os.environ.get, ("PATH", "LD_LIBRARY_PATH"))])
+        key = codec.digest_of([command, *map(os.environ.get, ("PATH", "LD_LIBRARY_PATH"))])
 
-        def seal(answer: str) -> str:
-            return codec.digest_of([answer, [_stamp(p) for p in (command[0], *relies_on(answer))]])
+        def checksum(output: str) -> str:
+            return codec.digest_of([output, [_stamp(p) for p in (command[0], *relies_on(output))]])
 
-        if question in self._answers:
-            return self._answers[question]
-        answer = None
-        if self._memory:
+        if key in self._outputs:
+            return self._outputs[key]
+        output = None
+        if self._cache_dir:
             with suppress(OSError, ValueError, HostError):
-                sealed, _, kept = (self._memory / question).read_text().partition("\n")
-                answer = kept if sealed == seal(kept) else None
-        if answer is None:
-            answer = _run(command)
-            if self._memory:
+                stored, _, kept = (self._cache_dir / key).read_text().partition("\n")
+                output = kept if stored == checksum(kept) else None
+        if output is None:
+            output = _run(command)
+            if self._cache_dir:
                 with suppress(OSError):
-                    write_atomically(self._memory / question, f"{seal(answer)}\n{answer}".encode())
-        self._answers[question] = answer
-        return answer
+                    write_atomically(
+                        self._cache_dir / key, f"{checksum(output)}\n{output}".encode()
+                    )
+        self._outputs[key] = output
+        return output
 
 
 def _run(command: Sequence[str]) -> str:
@@ -169,18 +173,18 @@ def _run(command: Sequence[str]) -> str:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT_SECONDS,
             check=False,
         )
     except OSError as error:
         raise HostError(f"{command[0]} cannot be run: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise HostError(f"{command[0]} gave no answer in {_PATIENCE} s") from None
-    answer = done.stdout.decode(errors="replace")
+        raise HostError(f"{command[0]} gave no answer in {_TIMEOUT_SECONDS} s") from None
+    output = done.stdout.decode(errors="replace")
     if done.returncode:
-        last = answer.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        last = output.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
         raise HostError(f"{command[0]} fails: {last}")
-    return answer
+    return output
 
 
 def _host_compilers() -> Iterable[str]:
@@ -207,8 +211,8 @@ def _archs(text: str) -> frozenset[Arch]:
     return frozenset(map(parse_arch, re.findall(r"'sm_((?:[5-9]|\d\d)\d[af]?)'", text)))
 
 
-def _match(pattern: str, answer: str, program: str) -> str:
-    if match := re.search(pattern, answer):
+def _match(pattern: str, output: str, program: str) -> str:
+    if match := re.search(pattern, output):
         return match[1]
     raise HostError(f"{program} does not answer as a CUDA toolchain does")
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from build_farm.cell import Cell, Result
 from build_farm.destinations import Destination, ToCache, ToRegistry
 from build_farm.farm import Farm
 from build_farm.patching.series import apply_patches
-from build_farm.plan import Matrix, Shard, make_plan
+from build_farm.plan.cell import Cell, CellResult
+from build_farm.plan.matrix import Matrix, Shard, make_plan
 from build_farm.progress import showing_progress
 from build_farm.schedule.node import LocalNode, Node
 from build_farm.schedule.trace import trace_of
@@ -131,12 +131,12 @@ def _nodes(
 ) -> Sequence[Node]:
     if ray is None:
         return [stack.enter_context(LocalNode(cache, find_toolchains(cache), jobs))]
-    from build_farm.schedule.cluster import joining  # brings Ray
+    from build_farm.schedule.cluster import cluster_nodes  # brings Ray
 
-    return stack.enter_context(joining(ray, jobs, settings))
+    return stack.enter_context(cluster_nodes(ray, jobs, settings))
 
 
-def _build(farm: Farm, cells: Sequence[Cell], trace: Path | None) -> list[Result]:
+def _build(farm: Farm, cells: Sequence[Cell], trace: Path | None) -> list[CellResult]:
     def write_trace() -> None:
         if trace:
             with writing_to(trace):
@@ -150,7 +150,7 @@ def _build(farm: Farm, cells: Sequence[Cell], trace: Path | None) -> list[Result
         write_trace()
 
 
-def _foresee(cell: Cell) -> Result:
+def _foresee(cell: Cell) -> CellResult:
     """Patches are tried, since whether they still apply is what an upgrade hangs on."""
     result = cell.result("planned", "not built yet")
     try:
@@ -161,7 +161,7 @@ def _foresee(cell: Cell) -> Result:
     return result._replace(hunks=patched.hunks)
 
 
-def _print(results: Sequence[Result]) -> None:
+def _print(results: Sequence[CellResult]) -> None:
     print_table(
         ("module", "version", "target", "compiler", "state", "detail"),
         ((r.name, r.version, r.target, r.compiler, r.state, r.reason) for r in results),

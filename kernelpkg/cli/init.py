@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 import tomli_w
 
-from build_farm.draft import signatures_of
-from build_farm.plan import cell_for_host
+from build_farm.infer_signatures import infer_signatures
+from build_farm.plan.matrix import cell_for_host
 from build_farm.toolchains.find import find_toolchains
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
@@ -69,7 +69,7 @@ def command(
     )
     sources = bind(manifest, {refs.OWN: str(home)})
     host = Host(manifest.archs[0]) if manifest.archs else _this_host(settings)
-    kernels = signatures_of(cell_for_host(sources, host, find_toolchains(cache)), cache)
+    kernels = infer_signatures(cell_for_host(sources, host, find_toolchains(cache)), cache)
     table = manifest._replace(kernels=kernels).to_table()
     with writing_to(path.parent):
         write_atomically(path, tomli_w.dumps(table).encode())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from build_farm.elf import cubin_arch
+from build_farm.compile.elf import cubin_arch
 from build_farm.files import stage_files
 from build_farm.publish import Publisher
 from kernelpkg.cache.install import install

@@ -20,7 +20,7 @@ def new_supply(settings: Settings, dry_run: bool = False) -> Supply:
     def build(
         wants: Sequence[tuple[Sources, Host]], retry_failed: bool
     ) -> list[Entry | KernelpkgError]:
-        from build_farm.local import build_for_hosts  # a download needs no compiler
+        from build_farm.build import build_for_hosts  # a download needs no compiler
 
         return build_for_hosts(wants, Cache(settings), settings, retry_failed=retry_failed)
 

@@ -35,7 +35,7 @@ def flags_of(value: object, key: str) -> tuple[str, ...]:
     return tuple(flags)
 
 
-def sift(flags: Iterable[str]) -> Flags:
+def split_search_dirs(flags: Iterable[str]) -> Flags:
     """Separate the search folders, which identity must know, and drop the job counts."""
     kept: list[str] = []
     plain: list[str] = []

@@ -8,7 +8,7 @@ from kernelpkg.errors import InputError
 from kernelpkg.model import user_toml
 from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cudas
 from kernelpkg.model.codec import without_empty
-from kernelpkg.model.flags import flags_of, sift
+from kernelpkg.model.flags import flags_of, split_search_dirs
 from kernelpkg.model.names import check_name, check_version
 from kernelpkg.model.signature import Signature, check_kernel_name, parse_param
 from kernelpkg.model.user_toml import Table
@@ -89,8 +89,8 @@ def parse_manifest(table: Table) -> Manifest:
     def strings(key: str) -> dict[str, str]:
         return {name: user_toml.text_of(v, f"{key}.{name}") for name, v in subtable(key).items()}
 
-    nvcc = sift(flags_of(table.get("flags", []), "flags"))
-    cxx = sift(flags_of(table.get("cxx_flags", []), "cxx_flags"))
+    nvcc = split_search_dirs(flags_of(table.get("flags", []), "flags"))
+    cxx = split_search_dirs(flags_of(table.get("cxx_flags", []), "cxx_flags"))
     return Manifest(
         name=check_name(user_toml.text_of(table["name"], "name")),
         version=check_version(user_toml.text_of(table["version"], "version")),
@@ -138,10 +138,10 @@ def _check_shape(table: Table) -> str:
 
 
 def _source_flags(source: str, value: object) -> tuple[str, ...]:
-    sifted = sift(flags_of(value, f"source_flags of {source}"))
-    if sifted.include_dirs or sifted.system_include_dirs:
+    split = split_search_dirs(flags_of(value, f"source_flags of {source}"))
+    if split.include_dirs or split.system_include_dirs:
         raise InputError(f"source_flags of {source} names a search folder", "use include_dirs")
-    return sifted.flags
+    return split.flags
 
 
 def _signature(name: str, value: object) -> Signature:

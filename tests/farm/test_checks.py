@@ -5,8 +5,8 @@ import tomllib
 import pytest
 
 from build_farm.compile.signatures import place_kernels
-from build_farm.draft import parameter_names
-from build_farm.targets import arch_for, settle
+from build_farm.compile.targets import arch_for, resolve_arch
+from build_farm.infer_signatures import parameter_names
 from kernelpkg.errors import BuildError, InputError
 from kernelpkg.model.arch import parse_arch, parse_archs
 from kernelpkg.model.manifest import Manifest
@@ -124,7 +124,7 @@ def manifest(flags="", kind="cubin", archs="", generated=False):
     ],
 )
 def test_the_target_for_a_host(module, gpu, target):
-    assert settle(module, arch_for(module, parse_arch(gpu))) == parse_arch(target)
+    assert resolve_arch(module, arch_for(module, parse_arch(gpu))) == parse_arch(target)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_the_target_for_a_host(module, gpu, target):
 )
 def test_flags_that_would_make_the_record_untrue_are_refused(module, arch, said):
     with pytest.raises(InputError, match=said):
-        settle(module, parse_arch(arch))
+        resolve_arch(module, parse_arch(arch))
 
 
 def test_an_overload_does_not_lend_the_kernel_its_types(scale):

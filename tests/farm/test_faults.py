@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from build_farm.build import build_for_hosts
 from build_farm.compile.failure import diagnose
-from build_farm.local import build_for_hosts
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError
 from kernelpkg.host.probe import find_host

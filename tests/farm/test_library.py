@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from build_farm import elf
+from build_farm.compile import elf
 from build_farm.toolchains.components import how_to_get
 from kernelpkg.errors import FormatError
 from kernelpkg.host import facts

@@ -8,9 +8,9 @@ import weakref
 
 import pytest
 
-from build_farm.compile.bench import Outcome, Usage
 from build_farm.compile.failure import Failure
-from build_farm.schedule.budget import share_of
+from build_farm.compile.task_dir import TaskResult, Usage
+from build_farm.schedule.budget import reserve_budget
 from build_farm.schedule.history import Cost
 from build_farm.schedule.node import NodeLostError
 from build_farm.schedule.resources import Resources, available
@@ -33,7 +33,7 @@ class Machine:
         self.room, self.is_lost = room, is_lost
         self.running, self.crowds = set(), []
 
-    async def perform(self, name):
+    async def run(self, name):
         if self.is_lost:
             raise NodeLostError
         self.running.add(name)
@@ -42,7 +42,7 @@ class Machine:
         is_killed = name == "a" and len(self.running) > 1 + self.room
         await asyncio.sleep(0.01)
         self.running.remove(name)
-        return Outcome(name, Failure("memory", "") if is_killed else None, "", Usage())
+        return TaskResult(name, Failure("memory", "") if is_killed else None, "", Usage())
 
 
 def run(nodes, **jobs):
@@ -121,11 +121,11 @@ def test_the_tightest_cgroup_holds(tmp_path, files):
 
 HOLDER = """
 import threading, time
-from build_farm.schedule.budget import share_of
+from build_farm.schedule.budget import reserve_budget
 from build_farm.schedule.resources import Resources
 from kernelpkg.cache.layers import Cache
 from kernelpkg.settings import load_settings
-with share_of(Cache(load_settings()), Resources(2, 10), 6, threading.Event()):
+with reserve_budget(Cache(load_settings()), Resources(2, 10), 6, threading.Event()):
     print(flush=True)
     time.sleep(600)
 """
@@ -139,7 +139,9 @@ def test_background_builds_share_one_budget(ending, monkeypatch):
         event = threading.Event()
 
         def take():
-            with share_of(Cache(load_settings()), Resources(cpus, 10), memory, threading.Event()):
+            with reserve_budget(
+                Cache(load_settings()), Resources(cpus, 10), memory, threading.Event()
+            ):
                 event.set()
 
         threading.Thread(target=take, daemon=True).start()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernelpkg.errors import HostError
 from kernelpkg.model.arch import Arch, parse_arch
-from kernelpkg.model.flags import sift
+from kernelpkg.model.flags import split_search_dirs
 
 _SEARCH = re.compile(r"(-I|-isystem )(/.*|\$cuda_home.*)")
 _PLAIN = re.compile(r"[\w=,.+-]+")
@@ -42,7 +42,7 @@ def read_command(items: Iterable[str], common: Iterable[str]) -> Command:
                 next(words, None)
         else:
             kept.append(word)
-    return Command(*sift(kept), tuple(dict.fromkeys(archs)))
+    return Command(*split_search_dirs(kept), tuple(dict.fromkeys(archs)))
 
 
 def split(items: Iterable[str]) -> list[str]:

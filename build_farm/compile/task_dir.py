@@ -29,7 +29,7 @@ from kernelpkg.model.limits import MIB
 
 # The folder that preprocessed text claims to be from. It does not exist, so ptxas finds no file
 # times to record in line tables.
-NOWHERE = "/kernelpkg/"
+FAKE_ROOT = "/kernelpkg/"
 
 # The shell's stdin is a pipe that only the builder can write. It ends when the builder does, by
 # whatever means, and the whole process group is then killed.
@@ -37,7 +37,7 @@ _GUARD = """exec 3<&0 </dev/null
 (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &
 (eval "$1") 3<&-
 status=$?; kill $!; wait $! 2>/dev/null; exit $status"""
-_LINKED = re.compile(rf"(?:{NOWHERE}|/proc/self/cwd/|(?<![\w./-]))(src|(?:roots|tools)/[\w-]+)/")
+_LINKED = re.compile(rf"(?:{FAKE_ROOT}|/proc/self/cwd/|(?<![\w./-]))(src|(?:roots|tools)/[\w-]+)/")
 
 
 class Usage(NamedTuple):
@@ -46,7 +46,7 @@ class Usage(NamedTuple):
     memory: int = 0
 
 
-class Outcome(NamedTuple):
+class TaskResult(NamedTuple):
     value: Any
     failure: Failure | None
     log: str
@@ -56,38 +56,40 @@ class Outcome(NamedTuple):
 class Task(Protocol):
     """A value that can be pickled, and so sent to any machine that has its toolchain."""
 
-    def run(self, bench: "Bench") -> Any: ...
+    def run(self, task_dir: "TaskDir") -> Any: ...
 
 
 @contextmanager
-def lifeline() -> Iterator[int]:
+def kill_pipe() -> Iterator[int]:
     """A pipe for `perform`. No program that was given it outlives this block, or this process."""
     read_end, write_end = os.pipe()
     with open(read_end, "rb"), open(write_end, "wb"):
         yield read_end
 
 
-def perform(task: Task, toolchain: Toolchain, roots: refs.Roots, top: Path, line: int) -> Outcome:
+def run_task(
+    task: Task, toolchain: Toolchain, roots: refs.Roots, top: Path, kill_fd: int
+) -> TaskResult:
     started, own_cpu = time.monotonic(), time.thread_time()
     value = failure = None
     with writing_to(top), tempfile.TemporaryDirectory(dir=top) as folder:
-        bench = Bench(Path(folder), toolchain, roots, line)
+        task_dir = TaskDir(Path(folder), toolchain, roots, kill_fd)
         try:
-            value = task.run(bench)
+            value = task.run(task_dir)
         except StepError as error:
             failure = error.failure
-    cpu_seconds = bench.cpu_seconds + time.thread_time() - own_cpu
-    usage = Usage(time.monotonic() - started, cpu_seconds, bench.memory)
-    return Outcome(value, failure, "".join(bench.log), usage)
+    cpu_seconds = task_dir.cpu_seconds + time.thread_time() - own_cpu
+    usage = Usage(time.monotonic() - started, cpu_seconds, task_dir.memory)
+    return TaskResult(value, failure, "".join(task_dir.log), usage)
 
 
-def perform_alone(
+def run_in_worker(
     task: Task, toolchain: Toolchain, roots: refs.Roots, top: Path
-) -> Outcome | KernelpkgError:
+) -> TaskResult | KernelpkgError:
     """For another process than the builder. An error is returned, so that no traceback wraps it."""
     try:
-        with lifeline() as line:
-            return perform(task, toolchain, roots, top, line)
+        with kill_pipe() as kill_fd:
+            return run_task(task, toolchain, roots, top, kill_fd)
     except KernelpkgError as error:
         return error
 
@@ -115,18 +117,18 @@ def with_real_paths(text: str, roots: refs.Roots, toolchain: Toolchain) -> str:
     """A compiler's messages, with paths that a person can open."""
     folders = _folders(roots, toolchain)
     text = _LINKED.sub(lambda m: f"{folders[m[1]]}/" if m[1] in folders else m[0], text)
-    return text.replace(f"{NOWHERE}/", "/")
+    return text.replace(f"{FAKE_ROOT}/", "/")
 
 
-class Bench:
-    def __init__(self, folder: Path, toolchain: Toolchain, roots: refs.Roots, line: int) -> None:
+class TaskDir:
+    def __init__(self, folder: Path, toolchain: Toolchain, roots: refs.Roots, kill_fd: int) -> None:
         self.folder = folder
         self.toolchain = toolchain
         self.roots = roots
         self.log: list[str] = []
         self.cpu_seconds = 0.0
         self.memory = 0
-        self._line = line
+        self._kill_fd = kill_fd
         self.links = _folders(roots, toolchain)
         for link, target in self.links.items():
             (folder / link).parent.mkdir(exist_ok=True)
@@ -152,7 +154,7 @@ class Bench:
                 ["/bin/sh", "-c", _GUARD, "sh", command],
                 cwd=cwd or self.folder,
                 env=environment | dict(toolchain.environment),
-                stdin=self._line,
+                stdin=self._kill_fd,
                 stdout=printed,
                 stderr=printed,
                 process_group=0,  # a session of its own would not inherit a low priority

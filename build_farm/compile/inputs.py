@@ -7,21 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from build_farm.compile.bench import Bench, ref_of
-from build_farm.compile.directives import Mentions, Request, read_mentions, request_for
+from build_farm.compile.task_dir import TaskDir, ref_of
 from kernelpkg.model import refs
 from kernelpkg.model.identity import Absent, Inputs
 from kernelpkg.sources.hashing import Stamp, hash_source, stamp_of
+from kernelpkg.sources.includes import Includes, Lookup, lookup_for, scan_includes
 
-GONE = "0" * 64  # stands for the hash of a file that was read, and then could not be
+UNREADABLE = "0" * 64  # stands for the hash of a file that was read, and then could not be
 
 
-class Reads:
+class InputTracker:
     """Repeats a compiler's searches. Paths are spelt as the compiler spells them on the bench."""
 
-    def __init__(self, bench: Bench, search: Sequence[str] = ()) -> None:
-        self._bench = bench
-        system = bench.toolchain.cxx.include_dirs if bench.toolchain.cxx else ()
+    def __init__(self, task_dir: TaskDir, search: Sequence[str] = ()) -> None:
+        self._task_dir = task_dir
+        system = task_dir.toolchain.cxx.include_dirs if task_dir.toolchain.cxx else ()
         self._system = tuple(f"{folder}/" for folder in system)
         self.search = search
         self._places = [self._place(folder) for folder in search]
@@ -36,58 +36,60 @@ class Reads:
     def read(self, path: str) -> None:
         self.paths.add(path)
         if (ref := self._ref(path)) and ref not in self._files:
-            self._files[ref] = hash_source(self._bench.locate(path)) or GONE
+            self._files[ref] = hash_source(self._task_dir.locate(path)) or UNREADABLE
 
     def missed(self, path: str) -> None:
         if ref := self._ref(path):
             self._missed[ref.rpartition("/")[2]].add(refs.parent(ref))
 
-    def look_for(self, request: Request) -> str | None:
+    def look_for(self, lookup: Lookup) -> str | None:
         """Note each of the module's folders that is tried, and return the file that is found."""
-        name = request.name
+        name = lookup.name
         places = self._places
         if name.startswith("/"):
             places, name = [self._place(os.path.dirname(name))], os.path.basename(name)
-        elif request.beside is not None:
-            places = [self._place(request.beside), *places]
+        elif lookup.beside is not None:
+            places = [self._place(lookup.beside), *places]
         found = None
         for folder, real, ref in places:
             if os.path.isfile(f"{real}/{name}"):
                 self.read(path := os.path.join(folder, name))
                 found = found or path
-                if not request.resumes:
+                if not lookup.resumes:
                     break
             elif ref:
                 self._missed[name].add(ref)
         return found
 
-    def look_for_tested(self, files: Iterable[str], flags: Mentions) -> None:
+    def look_for_tested(self, files: Iterable[str], flags: Includes) -> None:
         """No compiler reports what `__has_include` tried, so try all that it may have."""
-        mentions = {path: mentions_of(self._bench.locate(path)) for path in files}
-        requests = {request_for(t, path) for path, m in mentions.items() for t in m.tested}
-        own = {path: found for path, found in mentions.items() if self._ref(path)}
-        if askers := [path for path, found in own.items() if found.computes_test]:
+        includes = {path: includes_of(self._task_dir.locate(path)) for path in files}
+        lookups = {lookup_for(t, path) for path, m in includes.items() for t in m.tested}
+        own = {path: found for path, found in includes.items() if self._ref(path)}
+        if includers := [path for path, found in own.items() if found.computes_test]:
             tokens = flags.defined.union(*(found.defined for found in own.values()))
-            requests.update(request_for(token, asker) for token in tokens for asker in askers)
-        for request in requests:
-            self.look_for(request)
+            lookups.update(
+                lookup_for(token, includer) for token in tokens for includer in includers
+            )
+        for lookup in lookups:
+            self.look_for(lookup)
 
     def _place(self, folder: str) -> tuple[str, str, str | None]:
-        return folder, self._bench.locate(folder), self._ref(folder)
+        return folder, self._task_dir.locate(folder), self._ref(folder)
 
     def _ref(self, path: str) -> str | None:
         """None for what belongs to the toolchain."""
         if not path.startswith("/"):
             ref = ref_of(path)
-            return ref if ref and refs.split(ref)[0] in self._bench.roots else None
+            return ref if ref and refs.split(ref)[0] in self._task_dir.roots else None
         return None if f"{path}/".startswith(self._system) else refs.tidy(path)
 
 
-def mentions_of(path: str) -> Mentions:
+def includes_of(path: str) -> Includes:
     try:
-        return _mentions_of(path, stamp_of(os.stat(path)))
+        return _includes_of(path, stamp_of(os.stat(path)))
     except OSError:
-        return read_mentions(b"")
+        return scan_includes(b"")
 
 
 def merge(many: Iterable[Inputs]) -> Inputs:
@@ -96,7 +98,7 @@ def merge(many: Iterable[Inputs]) -> Inputs:
     missed: defaultdict[str, set[str]] = defaultdict(set)
     for inputs in many:
         for ref, digest in inputs.files.items():
-            files[ref] = digest if files.get(ref, digest) == digest else GONE
+            files[ref] = digest if files.get(ref, digest) == digest else UNREADABLE
         for absent in inputs.absent:
             for name in absent.names:
                 missed[name].update(absent.folders)
@@ -111,8 +113,8 @@ def interned(inputs: Inputs) -> Inputs:
 
 
 @functools.lru_cache(maxsize=1 << 15)
-def _mentions_of(path: str, _stamp: Stamp) -> Mentions:
-    return read_mentions(Path(path).read_bytes())
+def _includes_of(path: str, _stamp: Stamp) -> Includes:
+    return scan_includes(Path(path).read_bytes())
 
 
 def _grouped(missed: Mapping[str, set[str]]) -> tuple[Absent, ...]:

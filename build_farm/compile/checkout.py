@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from build_farm.compile.reads import merge
+from build_farm.compile.inputs import merge
+from build_farm.compile.tree import Collector, Tree
 from build_farm.patching.series import apply_patches
-from build_farm.tree import Collector, Tree
 from kernelpkg.errors import BuildError
 from kernelpkg.files import unique_name
 from kernelpkg.model import refs
@@ -15,7 +15,7 @@ from kernelpkg.model.identity import Absent, Inputs, summarise
 from kernelpkg.sources.local import Sources
 
 
-class SpoiledError(BuildError):
+class SourcesChangedError(BuildError):
     """The compiler may have read other bytes than those that a bundle would record."""
 
 
@@ -37,7 +37,7 @@ class Checkout:
             collector = Collector(cache, self.patched.contents)
             collector.add_module(sources)
             self.tree = collector.tree(sources.roots)
-            self.view = sources._replace(roots=self.tree.plant(top / "tree", self.content_of))
+            self.view = sources._replace(roots=self.tree.create_copy(top / "tree", self.content_of))
 
     def content_of(self, path: str) -> str:
         """The file that holds the content of one of the tree's files."""
@@ -45,7 +45,7 @@ class Checkout:
 
     def check(self, seen: Inputs) -> None:
         """Raise unless what a compiler saw, here or on another machine, is what is here now."""
-        self._refuse([*self.view.differences(seen), *self._touched(seen)])
+        self._raise_if_changed([*self.view.differences(seen), *self._touched(seen)])
         for ref in seen.files if self._copies else ():
             if os.path.realpath(self.view.locate(ref)) in self._copies:
                 raise BuildError(
@@ -53,12 +53,12 @@ class Checkout:
                     "include it by a relative path",
                 )
 
-    def conclude(self, seen: Inputs) -> Inputs:
+    def final_inputs(self, seen: Inputs) -> Inputs:
         """The inputs for a bundle's record, which are those of the files before any patch."""
         self.check(seen)
         inputs = merge([self._unpatched(seen), self.patched.inputs])
         named = self.sources.changed_files(self.sources.digests)
-        self._refuse([*named, *self.sources.differences(inputs), *self._touched(inputs)])
+        self._raise_if_changed([*named, *self.sources.differences(inputs), *self._touched(inputs)])
         return inputs
 
     def _unpatched(self, seen: Inputs) -> Inputs:
@@ -95,9 +95,9 @@ class Checkout:
         return os.path.realpath(self.sources.locate(ref))
 
     @staticmethod
-    def _refuse(changes: list[str]) -> None:
+    def _raise_if_changed(changes: list[str]) -> None:
         if changes:
-            raise SpoiledError(
+            raise SourcesChangedError(
                 f"its files changed during the build: {summarise(list(dict.fromkeys(changes)))}",
                 "build again, once nothing is writing to them",
             )

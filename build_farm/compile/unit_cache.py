@@ -28,7 +28,7 @@ T = TypeVar("T")
 _SCANS_KEPT = 8  # of one unit, for as many versions of its headers
 
 
-class Store:
+class UnitCache:
     def __init__(self, cache: Cache) -> None:
         self._top = cache.writable
 
@@ -44,7 +44,7 @@ class Store:
                 return scan
         return None
 
-    def keep_scan(self, unit: str, scan: Scan) -> None:
+    def save_scan(self, unit: str, scan: Scan) -> None:
         inputs = scan.inputs.to_json()
         document = {"key": scan.key, "inputs": inputs, "python": scan.reads_python}
         _save(self._top / "units" / f"{unit}.scans" / codec.digest_of(inputs)[:32], document)
@@ -57,10 +57,10 @@ class Store:
             header, _, image = (self._top / "units" / f"{key}.code").read_bytes().partition(b"\n")
         except OSError:
             return None
-        kernels = _unseal(header, lambda document: expect(document["kernels"], dict), image)
+        kernels = _decode(header, lambda document: expect(document["kernels"], dict), image)
         return None if kernels is None else Code(image, kernels)
 
-    def keep_code(self, key: str, code: Code) -> None:
+    def save_code(self, key: str, code: Code) -> None:
         _save(self._top / "units" / f"{key}.code", {"kernels": code.kernels}, code.image)
 
     def failure(self, cell: str, sources: Sources, toolchain: Toolchain) -> BuildError | None:
@@ -75,7 +75,7 @@ class Store:
 
         return _load(self._top / "failures" / cell, read)
 
-    def keep_failure(self, cell: str, error: BuildError, inputs: Inputs, missing: str) -> None:
+    def save_failure(self, cell: str, error: BuildError, inputs: Inputs, missing: str) -> None:
         document = {"message": error.message, "hint": error.hint, "missing": missing}
         _save(self._top / "failures" / cell, document | {"inputs": inputs.to_json()})
 
@@ -83,7 +83,7 @@ class Store:
         with suppress(OSError):
             (self._top / "failures" / cell).unlink()
 
-    def keep_log(self, name: str, text: str) -> Path | None:
+    def save_log(self, name: str, text: str) -> Path | None:
         path = self._top / "logs" / f"{name}.log"
         try:
             write_atomically(path, text.encode(errors="replace"))
@@ -105,23 +105,25 @@ def _save(path: Path, document: Json, payload: bytes = b"") -> None:
     """A line with a hash of all the rest, so that damage is a miss and never a wrong binary."""
     line = codec.encode(document)
     with suppress(OSError):
-        write_atomically(path, b"%s %s\n%s" % (_seal(line, payload), line, payload))
+        write_atomically(path, b"%s %s\n%s" % (_checksum(line, payload), line, payload))
 
 
 def _load(path: Path, read: Callable[[Json], T]) -> T | None:
     try:
-        return _unseal(read_bounded(path, limits.RECORD_BYTES).removesuffix(b"\n"), read)
+        return _decode(read_bounded(path, limits.RECORD_BYTES).removesuffix(b"\n"), read)
     except OSError:
         return None
 
 
-def _unseal(header: bytes, read: Callable[[Json], T], payload: bytes = b"") -> T | None:
-    seal, _, line = header.partition(b" ")
+def _decode(header: bytes, read: Callable[[Json], T], payload: bytes = b"") -> T | None:
+    checksum, _, line = header.partition(b" ")
     try:
-        return codec.decode(line, "a record", read) if seal == _seal(line, payload) else None
+        return (
+            codec.decode(line, "a record", read) if checksum == _checksum(line, payload) else None
+        )
     except FormatError:
         return None
 
 
-def _seal(line: bytes, payload: bytes) -> bytes:
+def _checksum(line: bytes, payload: bytes) -> bytes:
     return codec.sha256(line + codec.sha256(payload).encode()).encode()

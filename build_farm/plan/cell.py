@@ -10,7 +10,7 @@ from kernelpkg.model.codec import Json, target_to_json
 from kernelpkg.model.host import Host, Target
 from kernelpkg.sources.local import Sources
 
-State = Literal["planned", "built", "cached", "published", "skipped", "failed"]
+CellState = Literal["planned", "built", "cached", "published", "skipped", "failed"]
 
 
 class Cell(NamedTuple):
@@ -24,22 +24,22 @@ class Cell(NamedTuple):
     def __str__(self) -> str:
         return f"{self.sources.manifest.name} {self.target}"
 
-    def result(self, state: State, reason: str = "") -> "Result":
+    def result(self, state: CellState, reason: str = "") -> "CellResult":
         manifest = self.sources.manifest
         compiler = self.toolchain and str(self.toolchain)
-        return Result(manifest.name, manifest.version, self.target, state, reason, compiler)
+        return CellResult(manifest.name, manifest.version, self.target, state, reason, compiler)
 
-    def failed(self, error: KernelpkgError) -> "Result":
-        return self.result("failed").because(error)
+    def failed(self, error: KernelpkgError) -> "CellResult":
+        return self.result("failed").with_error(error)
 
 
-class Result(NamedTuple):
+class CellResult(NamedTuple):
     """`cached` and `published` mean that the bundle was there before this build."""
 
     name: str
     version: str
     target: Target
-    state: State
+    state: CellState
     reason: str = ""
     compiler: str | None = None
     error: KernelpkgError | None = None
@@ -49,7 +49,7 @@ class Result(NamedTuple):
     compiled: int = 0
     hunks: tuple[HunkResult, ...] = ()
 
-    def because(self, error: KernelpkgError) -> "Result":
+    def with_error(self, error: KernelpkgError) -> "CellResult":
         """This result, with `error` as its reason, and as its error if it is a failure."""
         named = BuildError(f"{self.name} {self.target}: {error.message}", error.hint)
         reason = error.message.partition("\n")[0]

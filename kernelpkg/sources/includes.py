@@ -23,7 +23,7 @@ _OUTPUT_LINE = re.compile(
 )
 
 
-class Request(NamedTuple):
+class Lookup(NamedTuple):
     """One search for a header. A quoted name is tried in `beside`, the asking file's folder."""
 
     name: str
@@ -31,7 +31,7 @@ class Request(NamedTuple):
     resumes: bool = False  # an include_next, which starts part of the way along
 
 
-class Mentions(NamedTuple):
+class Includes(NamedTuple):
     """What a file may ask for, under any condition. Names keep their quotes or angle brackets."""
 
     included: frozenset[str]
@@ -44,16 +44,16 @@ class Mentions(NamedTuple):
 class Preprocessed(NamedTuple):
     text: bytes
     files: set[str]
-    requests: set[Request]
+    lookups: set[Lookup]
 
 
-def request_for(token: str, asker: str) -> Request:
+def lookup_for(token: str, includer: str) -> Lookup:
     if token.startswith("<"):
-        return Request(token[1:-1])
-    return Request(token.strip('"'), os.path.dirname(asker))
+        return Lookup(token[1:-1])
+    return Lookup(token.strip('"'), os.path.dirname(includer))
 
 
-def read_mentions(source: bytes) -> Mentions:
+def scan_includes(source: bytes) -> Includes:
     included, tested, defined = set[bytes](), set[bytes](), set[bytes]()
     computes_include = computes_test = False
     for directive, rest in _LINE.findall(source):
@@ -70,7 +70,7 @@ def read_mentions(source: bytes) -> Mentions:
             (tested if directive == b"embed" else included).add(match[1])
         else:
             computes_include |= bool(re.fullmatch(rb"\s+\w+\s*(\(.*\))?\s*(//.*)?", line))
-    return Mentions(
+    return Includes(
         _texts(included), _texts(tested), _texts(defined), computes_include, computes_test
     )
 
@@ -79,9 +79,9 @@ def _texts(tokens: set[bytes]) -> frozenset[str]:
     return frozenset(map(os.fsdecode, tokens))
 
 
-def mentions_in_flags(flags: Iterable[str]) -> Mentions:
+def scan_flags(flags: Iterable[str]) -> Includes:
     macros = (flag.removeprefix("-D").replace('\\"', '"') for flag in flags if "=" in flag)
-    return read_mentions(os.fsencode("".join(f"#define {macro}\n" for macro in macros)))
+    return scan_includes(os.fsencode("".join(f"#define {macro}\n" for macro in macros)))
 
 
 def read_output(output: bytes, source: str, prefix: str) -> Preprocessed:
@@ -113,9 +113,11 @@ def read_output(output: bytes, source: str, prefix: str) -> Preprocessed:
         return b'\n# %s "%s%s"%s' % (number, before, name, flags)
 
     text = _OUTPUT_LINE.sub(visit, b"\n" + output)[1:]
-    requests = {
-        request_for(os.fsdecode(name[1]), os.fsdecode(asker))._replace(resumes=b"next" in directive)
-        for directive, token, asker in asked
+    lookups = {
+        lookup_for(os.fsdecode(name[1]), os.fsdecode(includer))._replace(
+            resumes=b"next" in directive
+        )
+        for directive, token, includer in asked
         if (name := _INCLUDED.match(token))
     }
-    return Preprocessed(text, set(map(os.fsdecode, files)), requests)
+    return Preprocessed(text, set(map(os.fsdecode, files)), lookups)

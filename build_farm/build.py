@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from build_farm.cell import Cell, Result
 from build_farm.destinations import ToCache
 from build_farm.farm import Farm
-from build_farm.plan import cell_for_host
+from build_farm.plan.cell import Cell, CellResult
+from build_farm.plan.matrix import cell_for_host
 from build_farm.progress import showing_progress
 from build_farm.schedule.node import LocalNode
 from build_farm.toolchains.find import find_toolchains
@@ -33,7 +33,7 @@ def build_for_hosts(
         except KernelpkgError as error:
             planned.append(BuildError(f"{sources.manifest.name}: {error.message}", error.hint))
     cells = [cell for cell in planned if isinstance(cell, Cell)]
-    results: list[Result] = []
+    results: list[CellResult] = []
     if cells:
         with LocalNode(cache, toolchains, is_background=True) as node:
             farm = Farm(cache, [node], ToCache(cache), retry_failed)

@@ -13,13 +13,13 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from threading import Thread
 
-from build_farm.compile.bench import Outcome, Task, perform_alone
+from build_farm.compile.task_dir import Task, TaskResult, run_in_worker
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.errors import KernelpkgError
 from kernelpkg.model.refs import Roots
 
 
-class Helpers:
+class WorkerPool:
     """Each is started when it is first needed, and ends with `close` or with this process."""
 
     def __init__(self, most: int) -> None:
@@ -27,15 +27,15 @@ class Helpers:
         theirs, self._ours = context.Pipe(duplex=False)
         self._pool = ProcessPoolExecutor(most, context, _serve_while_open, (theirs,))
 
-    def perform(self, task: Task, toolchain: Toolchain, roots: Roots, top: Path) -> Outcome | None:
+    def run(self, task: Task, toolchain: Toolchain, roots: Roots, top: Path) -> TaskResult | None:
         """None if the helpers are gone, and the caller must do the task itself."""
         try:
-            outcome = self._pool.submit(perform_alone, task, toolchain, roots, top).result()
+            result = self._pool.submit(run_in_worker, task, toolchain, roots, top).result()
         except (BrokenProcessPool, RuntimeError):
             return None
-        if isinstance(outcome, KernelpkgError):
-            raise outcome
-        return outcome
+        if isinstance(result, KernelpkgError):
+            raise result
+        return result
 
     def close(self) -> None:
         self._ours.close()

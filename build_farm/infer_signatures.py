@@ -4,13 +4,13 @@ import asyncio
 import re
 from pathlib import Path
 
-from build_farm.builder import CellBuild, Workshop
-from build_farm.cell import Cell
+from build_farm.cell_build import BuildContext, CellBuild
 from build_farm.compile.signatures import declarable
+from build_farm.compile.unit_cache import UnitCache
+from build_farm.plan.cell import Cell
 from build_farm.schedule.history import History
 from build_farm.schedule.node import LocalNode
 from build_farm.schedule.scheduler import Scheduler
-from build_farm.store import Store
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
@@ -22,7 +22,7 @@ _NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.S)
 _TYPE_WORDS = re.compile(r"int|long|unsigned|signed|float|double|bool|const|__restrict(__)?|\w+_t")
 
 
-def signatures_of(cell: Cell, cache: Cache) -> dict[str, Signature]:
+def infer_signatures(cell: Cell, cache: Cache) -> dict[str, Signature]:
     """Each kernel that can be launched by name. The others are left out, with a warning."""
     sources = cell.sources
     text = _NOT_CODE.sub(
@@ -68,5 +68,5 @@ def _compiled_kernels(cell: Cell, cache: Cache) -> Json:
 
     assert cell.toolchain
     with LocalNode(cache, [cell.toolchain]) as node, scratch(cache) as folder:
-        shop = Workshop(Scheduler([node]), Store(cache), History(cache), cache)
-        return asyncio.run(compile_it(CellBuild(cell, shop, folder)))
+        context = BuildContext(Scheduler([node]), UnitCache(cache), History(cache), cache)
+        return asyncio.run(compile_it(CellBuild(cell, context, folder)))

@@ -46,7 +46,7 @@ def arch_for(manifest: Manifest, gpu: Arch) -> Arch:
     return gpu
 
 
-def settle(manifest: Manifest, asked: Arch) -> Arch:
+def resolve_arch(manifest: Manifest, asked: Arch) -> Arch:
     """The arch to record for a build that is asked for, or an error if the flags forbid it.
 
     A plain arch may be narrowed, as 9.0 to 9.0a, by a library's flags or by the generator that
@@ -62,7 +62,7 @@ def settle(manifest: Manifest, asked: Arch) -> Arch:
             "a cubin module cannot use relocatable device code",
             'remove -rdc, or set kind = "library"',
         )
-    arch = bound_arch(manifest, asked) if manifest.generated and manifest.archs else asked
+    arch = best_listed_arch(manifest, asked) if manifest.generated and manifest.archs else asked
     if manifest.kind == "library" and not arch.suffix:
         for named in filter(None, map(named_archs, lists)):
             runnable = [other for other in named if other.runs_on(asked)]
@@ -79,7 +79,7 @@ def settle(manifest: Manifest, asked: Arch) -> Arch:
     return arch
 
 
-def bound_arch(manifest: Manifest, asked: Arch) -> Arch:
+def best_listed_arch(manifest: Manifest, asked: Arch) -> Arch:
     """The best of the archs of a manifest that is good for those alone."""
     fitting = [a for a in manifest.archs if (a == asked if asked.suffix else a.runs_on(asked))]
     if not fitting:

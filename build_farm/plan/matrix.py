@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from build_farm import targets
-from build_farm.cell import Cell, Result, State
+from build_farm.compile import targets
+from build_farm.compile.targets import UnsupportedArchError
 from build_farm.destinations import Destination
-from build_farm.targets import UnsupportedArchError
+from build_farm.plan.cell import Cell, CellResult, CellState
 from build_farm.toolchains.toolchain import Need, Toolchain, choose, first_release, why_not
 from kernelpkg.errors import BuildError, InputError, KernelpkgError
 from kernelpkg.model.arch import Arch, Cuda
@@ -53,7 +53,7 @@ class _Slot(NamedTuple):
 
 def make_plan(
     matrix: Matrix, toolchains: Sequence[Toolchain], destination: Destination
-) -> list[Cell | Result]:
+) -> list[Cell | CellResult]:
     """A Cell for each that must be built, and a Result for each other one of this shard."""
     slots = [slot for spec in matrix.specs for slot in _slots(spec, matrix)]
     # A shard's cells depend on the matrix alone, never on a machine or on what is published.
@@ -70,19 +70,19 @@ def make_plan(
         own = (fill(number) for number, slot in enumerate(slots) if slot.spec.name == name)
         return any(not isinstance(filled, UnsupportedArchError) for filled in own)
 
-    planned: dict[object, Cell | Result] = {}
+    planned: dict[object, Cell | CellResult] = {}
     for number in sorted(order[matrix.shard.number - 1 :: matrix.shard.total]):
         spec, arch, cuda, *_ = slots[number]
         if isinstance(filled := fill(number), KernelpkgError):
             is_skipped = isinstance(filled, UnsupportedArchError) and has_any_target(spec.name)
-            state: State = "skipped" if is_skipped else "failed"
-            result = Result(spec.name, spec.version, Target(arch, cuda), state)
-            planned[number] = result.because(filled)
+            state: CellState = "skipped" if is_skipped else "failed"
+            result = CellResult(spec.name, spec.version, Target(arch, cuda), state)
+            planned[number] = result.with_error(filled)
             continue
-        cell, lack = filled
+        cell, no_toolchain = filled
         identity = str(cell), spec.version, cell.sources.key, str(cell.sources.roots)
         if identity not in planned:  # two archs may settle on one target
-            planned[identity] = _decide(cell, lack, destination)
+            planned[identity] = _decide(cell, no_toolchain, destination)
     return list(planned.values())
 
 
@@ -90,9 +90,9 @@ def cell_for_host(sources: Sources, host: Host, toolchains: Sequence[Toolchain])
     manifest = sources.manifest
     if manifest.kind == "files":
         gpu = host.arch._replace(suffix="")
-        bound = targets.bound_arch(manifest, gpu) if manifest.archs else None
+        bound = targets.best_listed_arch(manifest, gpu) if manifest.archs else None
         return Cell(sources, Target(bound), host=host)
-    arch = targets.settle(manifest, targets.arch_for(manifest, host.arch))
+    arch = targets.resolve_arch(manifest, targets.arch_for(manifest, host.arch))
     toolchain = choose(toolchains, Need(manifest.kind, arch, host=host))
     return Cell(sources, Target(arch, toolchain.cuda), toolchain, host)
 
@@ -124,26 +124,26 @@ def _cell(
         return Cell(_labelled(sources, matrix.label), Target(slot.arch)), None
     arch = slot.arch
     if sources:
-        arch = targets.settle(sources.manifest, _asked(sources, slot))
+        arch = targets.resolve_arch(sources.manifest, _asked(sources, slot))
     # With no release asked for, take one that the machine's own GPU, or declared CUDA, can run.
     host = None if slot.cuda else slot.host or Host(arch, matrix.default_cuda)
     need = Need(sources.manifest.kind if sources else "library", arch, slot.cuda, host)
-    toolchain = lack = None
+    toolchain = no_toolchain = None
     try:
         toolchain = choose(toolchains, need)
     except BuildError as error:
-        if reason := _left_to_others(slot, need, toolchains):
+        if reason := _reason_to_skip(slot, need, toolchains):
             raise UnsupportedArchError(reason) from None
         if slot.cuda is None:
             raise
-        lack = error
+        no_toolchain = error
     cuda = toolchain.cuda if toolchain else slot.cuda
     if sources is None:
         sources = _generate(slot.spec, arch, cuda)
-        arch = targets.settle(sources.manifest, _asked(sources, slot))
+        arch = targets.resolve_arch(sources.manifest, _asked(sources, slot))
         if toolchain:
             toolchain = choose(toolchains, need._replace(arch=arch, cuda=cuda))
-    return Cell(_labelled(sources, matrix.label), Target(arch, cuda), toolchain), lack
+    return Cell(_labelled(sources, matrix.label), Target(arch, cuda), toolchain), no_toolchain
 
 
 def _asked(sources: Sources, slot: _Slot) -> Arch:
@@ -160,7 +160,7 @@ def _generate(spec: Spec, arch: Arch, cuda: Cuda | None) -> Sources:
     return sources
 
 
-def _left_to_others(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) -> str | None:
+def _reason_to_skip(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) -> str | None:
     """Why a release that cannot build an arch is skipped: another of the matrix builds it."""
     if not (slot.cuda and need.arch):
         return None
@@ -170,14 +170,16 @@ def _left_to_others(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) ->
     others = [need._replace(cuda=cuda) for cuda in slot.other_cudas]
     is_covered = any(why_not(t, other) is None for t in toolchains for other in others)
     if is_covered and (is_too_old or is_here):
-        because = f", which needs CUDA {first} or newer" if is_too_old else ""
-        return f"CUDA {slot.cuda} cannot build for {need.arch}{because}"
+        needs = f", which needs CUDA {first} or newer" if is_too_old else ""
+        return f"CUDA {slot.cuda} cannot build for {need.arch}{needs}"
     return None
 
 
-def _decide(cell: Cell, lack: BuildError | None, destination: Destination) -> Cell | Result:
+def _decide(
+    cell: Cell, no_toolchain: BuildError | None, destination: Destination
+) -> Cell | CellResult:
     try:
-        return destination.find(cell) or (cell.failed(lack) if lack else cell)
+        return destination.find(cell) or (cell.failed(no_toolchain) if no_toolchain else cell)
     except KernelpkgError as error:
         return cell.failed(error)
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from build_farm.compile.directives import Mentions, mentions_in_flags, read_mentions
+from build_farm.compile.inputs import includes_of
 from build_farm.compile.link import named_paths
-from build_farm.compile.reads import mentions_of
 from kernelpkg.errors import InputError
 from kernelpkg.files import list_folder
 from kernelpkg.model import limits, refs
+from kernelpkg.sources.includes import Includes, scan_flags, scan_includes
 from kernelpkg.sources.local import Sources
 
 _LARGEST_UNNAMED = 16 * limits.MIB  # a larger file is copied only if something names it
@@ -30,7 +30,7 @@ class Tree(NamedTuple):
     links: Mapping[str, str]
     files: frozenset[str]
 
-    def plant(self, top: Path, content_of: Callable[[str], str]) -> dict[str, str]:
+    def create_copy(self, top: Path, content_of: Callable[[str], str]) -> dict[str, str]:
         """Lay the tree out below `top`, with each file a link to its content. Gives the roots."""
         for folder in sorted(self.folders):
             os.makedirs(f"{top}{folder}", exist_ok=True)
@@ -88,7 +88,7 @@ class Collector:
         for ref in named_paths((*manifest.link_flags, *flags)):
             if refs.split(ref)[0] in sources.roots:
                 self._add_with_libraries(sources.locate(ref))
-        self._follow_includes(search, mentions_in_flags(flags))
+        self._follow_includes(search, scan_flags(flags))
 
     def add(self, path: str) -> str | None:
         """Add a file or a folder, with all that leads to it. Gives its real path, if it exists."""
@@ -121,13 +121,13 @@ class Collector:
             if name.startswith("lib"):
                 self.add(f"{path}/{name}")
 
-    def _follow_includes(self, search: list[str], flags: Mentions) -> None:
+    def _follow_includes(self, search: list[str], flags: Includes) -> None:
         searched: set[str] = set()
         while self._unread or searched != self._names:
             while self._unread:
                 folder, file = self._unread.pop()
                 content = self._patched.get(file)
-                found = mentions_of(file) if content is None else read_mentions(content)
+                found = includes_of(file) if content is None else scan_includes(content)
                 for token in found.included | found.tested | found.defined | flags.defined:
                     if not (name := token.strip('<>"')).startswith("/") and "\0" not in name:
                         self._names.add(name)

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import kernelpkg
-from build_farm import assemble, targets
-from build_farm.cell import Cell
-from build_farm.checkout import Checkout, SpoiledError
-from build_farm.compile import nvcc, nvrtc
-from build_farm.compile.bench import Outcome, Task, with_real_paths
+from build_farm import assemble
+from build_farm.compile import nvcc, nvrtc, targets
+from build_farm.compile.checkout import Checkout, SourcesChangedError
+from build_farm.compile.explain import explain
 from build_farm.compile.failure import Failure
+from build_farm.compile.inputs import interned, merge
 from build_farm.compile.link import Link, Linked
-from build_farm.compile.reads import interned, merge
+from build_farm.compile.task_dir import Task, TaskResult, with_real_paths
 from build_farm.compile.unit import Code, Scan, Unit, units_of
-from build_farm.explain import explain
+from build_farm.compile.unit_cache import UnitCache
+from build_farm.plan.cell import Cell
 from build_farm.schedule.history import Cost, History
 from build_farm.schedule.node import Work
-from build_farm.schedule.scheduler import Job, Scheduler, Stage, WithdrawnError
-from build_farm.store import Store
+from build_farm.schedule.scheduler import Job, JobCancelledError, Scheduler, Stage
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError
@@ -37,22 +37,24 @@ from kernelpkg.model.limits import MIB
 T = TypeVar("T")
 
 _SMALL_STEP = Cost(0.5, 256 * MIB)
-_WORTH_A_LINE = 10  # seconds
+_SLOW_SECONDS = 10  # seconds
 
 
 @dataclass
-class Workshop:
+class BuildContext:
     """What the cells of one build share."""
 
     scheduler: Scheduler
-    store: Store
+    unit_cache: UnitCache
     history: History
     cache: Cache
     # Two cells may hold the same unit. The second waits here, and then finds it in the store.
-    turns: defaultdict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+    unit_locks: defaultdict[str, asyncio.Lock] = field(
+        default_factory=lambda: defaultdict(asyncio.Lock)
+    )
 
 
-class _Shelved(Generic[T]):
+class _OnDisk(Generic[T]):
     """A value kept on disk while it waits, as a whole matrix's would not fit in memory."""
 
     def __init__(self, value: T, folder: Path) -> None:
@@ -69,18 +71,18 @@ class _Prepared(NamedTuple):
 
     unit: Unit
     scan: Scan
-    code: _Shelved[Code] | None
-    task: _Shelved[Task] | None = None
+    code: _OnDisk[Code] | None
+    task: _OnDisk[Task] | None = None
 
 
 class CellBuild:
     """`folder` is private to the cell, and is removed when it ends."""
 
-    def __init__(self, cell: Cell, shop: Workshop, folder: Path) -> None:
+    def __init__(self, cell: Cell, context: BuildContext, folder: Path) -> None:
         assert cell.toolchain and cell.target.arch
         self.units = list(units_of(cell.sources.manifest, cell.target.arch))
         self.compiled = 0
-        self._cell, self._shop, self._folder = cell, shop, folder
+        self._cell, self._context, self._folder = cell, context, folder
         self._toolchain = cell.toolchain
         identity = cell.toolchain.identity
         self._key = codec.digest_of([kernelpkg.__version__, str(cell), cell.sources.key, identity])
@@ -89,30 +91,32 @@ class CellBuild:
         self._log: list[str] = []
 
     def earlier_failure(self) -> BuildError | None:
-        return self._shop.store.failure(self._key, self._cell.sources, self._toolchain)
+        return self._context.unit_cache.failure(self._key, self._cell.sources, self._toolchain)
 
     async def prepare(self) -> None:
-        sources, cache = self._cell.sources, self._shop.cache.writable
+        sources, cache = self._cell.sources, self._context.cache.writable
         self.checkout = await asyncio.to_thread(Checkout, sources, self._folder, cache)
-        self._prepared = await self._remembering(self._all(map(self._prepare, self.units)))
+        self._prepared = await self._saving_failure(self._all(map(self._prepare, self.units)))
 
     async def finish(self, staged: Path) -> Bundle:
-        bundle = await self._remembering(self._finish(staged))
-        self._shop.store.forget_failure(self._key)
-        said = any(not line.startswith("$ ") for text in self._log for line in text.splitlines())
-        if said and (path := self._keep_log()):
+        bundle = await self._saving_failure(self._finish(staged))
+        self._context.unit_cache.forget_failure(self._key)
+        has_messages = any(
+            not line.startswith("$ ") for text in self._log for line in text.splitlines()
+        )
+        if has_messages and (path := self._save_log()):
             log.info(f"{self._cell}: the compilers' messages are in {path}")
         return bundle
 
     async def codes(self) -> dict[Unit, Code]:
-        shelved = await self._all(map(self._compile, self._prepared))
-        return {unit: code.load() for unit, code in zip(self.units, shelved, strict=True)}
+        stored = await self._all(map(self._compile, self._prepared))
+        return {unit: code.load() for unit, code in zip(self.units, stored, strict=True)}
 
     async def _finish(self, staged: Path) -> Bundle:
         cell, manifest = self._cell, self._cell.sources.manifest
         codes = await self.codes()
         linked = await self._link(codes) if manifest.kind == "library" else None
-        inputs = await asyncio.to_thread(self.checkout.conclude, merge(self._seen))
+        inputs = await asyncio.to_thread(self.checkout.final_inputs, merge(self._seen))
         patches = self.checkout.patched.to_json(cell.sources)
         built_with = without_empty(self._toolchain.versions | {"patches": patches})
         record = {"inputs": inputs, "built_with": built_with}
@@ -126,43 +130,48 @@ class CellBuild:
             raise
 
     async def _prepare(self, unit: Unit) -> _Prepared:
-        store, toolchain = self._shop.store, self._toolchain
+        unit_cache, toolchain = self._context.unit_cache, self._toolchain
         python = sys.version_info[:2]  # its headers are on the search path
         key = codec.digest_of([kernelpkg.__version__, python, toolchain.identity, unit])
-        scan = await asyncio.to_thread(store.scan, key, self.checkout.view)
+        scan = await asyncio.to_thread(unit_cache.scan, key, self.checkout.view)
         code = await asyncio.to_thread(self._cached, scan.key) if scan else None
         task = None
         if scan is None or code is None:
-            first = nvcc.Preprocess(unit) if toolchain.compiler == "nvcc" else nvrtc.Survey(unit)
-            outcome = await self._run(unit.source, Stage.PREPROCESS, _SMALL_STEP, lambda: first)
-            scan = outcome.value
+            first = (
+                nvcc.Preprocess(unit) if toolchain.compiler == "nvcc" else nvrtc.ListInputs(unit)
+            )
+            result = await self._run(unit.source, Stage.PREPROCESS, _SMALL_STEP, lambda: first)
+            scan = result.value
             assert scan and scan.compile
             await asyncio.to_thread(self.checkout.check, scan.inputs)
-            await asyncio.to_thread(store.keep_scan, key, scan)
-            task = _Shelved(scan.compile, self._folder)
+            await asyncio.to_thread(unit_cache.save_scan, key, scan)
+            task = _OnDisk(scan.compile, self._folder)
         scan = scan._replace(inputs=interned(scan.inputs), compile=None)
         self._seen.append(scan.inputs)
         return _Prepared(unit, scan, code, task)
 
-    async def _compile(self, prepared: _Prepared) -> _Shelved[Code]:
+    async def _compile(self, prepared: _Prepared) -> _OnDisk[Code]:
         unit, scan, code, task = prepared
-        shop = self._shop
-        async with shop.turns[scan.key]:
+        context = self._context
+        async with context.unit_locks[scan.key]:
             if code := code or self._cached(scan.key):
                 return code
             assert task
-            known_as = f"{self._cell.sources.manifest.name} {unit.source}", str(self._cell.target)
-            cost = shop.history.expect(*known_as, scan.size)
-            outcome = await self._run(unit.source, Stage.COMPILE, cost, task.load)
+            history_key = (
+                f"{self._cell.sources.manifest.name} {unit.source}",
+                str(self._cell.target),
+            )
+            cost = context.history.estimate(*history_key, scan.size)
+            result = await self._run(unit.source, Stage.COMPILE, cost, task.load)
             if self._toolchain.compiler == "nvrtc":  # it reads again what has an absolute path
                 await asyncio.to_thread(self.checkout.check, scan.inputs)
-            await asyncio.to_thread(shop.store.keep_code, scan.key, outcome.value)
+            await asyncio.to_thread(context.unit_cache.save_code, scan.key, result.value)
         self.compiled += 1
-        shop.history.note(*known_as, outcome.usage)
-        if outcome.usage.seconds > _WORTH_A_LINE:
-            shop.history.save()
-            log.info(f"{self._cell}: compiled {unit.source} in {outcome.usage.seconds:.0f} s")
-        return _Shelved(outcome.value, self._folder)
+        context.history.add(*history_key, result.usage)
+        if result.usage.seconds > _SLOW_SECONDS:
+            context.history.save()
+            log.info(f"{self._cell}: compiled {unit.source} in {result.usage.seconds:.0f} s")
+        return _OnDisk(result.value, self._folder)
 
     async def _link(self, codes: dict[Unit, Code]) -> Linked:
         manifest = self._cell.sources.manifest
@@ -173,12 +182,14 @@ class CellBuild:
             dict(manifest.embedded_cubins),
             tuple(targets.arch_flags(relocatable[0].flags)) if relocatable else (),
         )
-        outcome = await self._run(LIBRARY_NAME, Stage.LINK, _SMALL_STEP, lambda: task)
-        linked: Linked = outcome.value
+        result = await self._run(LIBRARY_NAME, Stage.LINK, _SMALL_STEP, lambda: task)
+        linked: Linked = result.value
         self._seen.append(linked.inputs)
         return linked
 
-    async def _run(self, name: str, stage: Stage, cost: Cost, task: Callable[[], Task]) -> Outcome:
+    async def _run(
+        self, name: str, stage: Stage, cost: Cost, task: Callable[[], Task]
+    ) -> TaskResult:
         toolchain = self._toolchain
         checkout = None if stage == Stage.COMPILE else self.checkout
 
@@ -186,31 +197,31 @@ class CellBuild:
             return Work(task(), toolchain, checkout, memory)
 
         if self._failure:
-            raise WithdrawnError
+            raise JobCancelledError
         job = Job(str(self._cell), name, stage, toolchain.identity, cost, work, self)
-        outcome = await self._shop.scheduler.run(job)
-        self._log.append(outcome.log)
-        if outcome.failure:
-            raise WithdrawnError if self._failure else self._fail(name, outcome.failure)
-        return outcome
+        result = await self._context.scheduler.run(job)
+        self._log.append(result.log)
+        if result.failure:
+            raise JobCancelledError if self._failure else self._fail(name, result.failure)
+        return result
 
     def _fail(self, name: str, failure: Failure) -> BuildError:
         self._failure = failure
         self._seen += filter(None, [failure.inputs])
         summary = with_real_paths(failure.summary, self._cell.sources.roots, self._toolchain)
-        if any(job.owner is self for job in self._shop.scheduler.running):
+        if any(job.owner is self for job in self._context.scheduler.running):
             log.info(f"{self._cell}: {summary}")  # its other units may take minutes yet
-        return explain(failure._replace(summary=summary), name, self._toolchain, self._keep_log())
+        return explain(failure._replace(summary=summary), name, self._toolchain, self._save_log())
 
-    def _keep_log(self) -> Path | None:
+    def _save_log(self) -> Path | None:
         sources, target = self._cell.sources, self._cell.target
         stem = f"{names.slug(sources.manifest.name)[:150]}-{target.arch}-{self._key[:8]}"
         text = with_real_paths("".join(self._log), sources.roots, self._toolchain)
-        return self._shop.store.keep_log(stem, text)
+        return self._context.unit_cache.save_log(stem, text)
 
-    def _cached(self, key: str) -> _Shelved[Code] | None:
-        code = self._shop.store.code(key)
-        return code and _Shelved(code, self._folder)
+    def _cached(self, key: str) -> _OnDisk[Code] | None:
+        code = self._context.unit_cache.code(key)
+        return code and _OnDisk(code, self._folder)
 
     async def _all(self, steps: Iterable[Awaitable[T]]) -> list[T]:
         """On a failure, steps that are running may finish, so that their work is kept."""
@@ -219,24 +230,24 @@ class CellBuild:
             try:
                 return await step
             except Exception:
-                self._shop.scheduler.withdraw(self)
+                self._context.scheduler.cancel(self)
                 raise
 
         results: list[Any] = await asyncio.gather(*map(guarded, steps), return_exceptions=True)
         errors = [result for result in results if isinstance(result, BaseException)]
         if errors:
-            raise min(errors, key=lambda error: isinstance(error, WithdrawnError))
+            raise min(errors, key=lambda error: isinstance(error, JobCancelledError))
         return results
 
-    async def _remembering(self, step: Awaitable[T]) -> T:
+    async def _saving_failure(self, step: Awaitable[T]) -> T:
         """Keep an error that the same inputs would cause again."""
         try:
             return await step
         except BuildError as error:
             failure = self._failure
-            if failure and failure.is_lasting and not isinstance(error, SpoiledError):
-                inputs = await asyncio.to_thread(self.checkout.conclude, merge(self._seen))
+            if failure and failure.is_deterministic and not isinstance(error, SourcesChangedError):
+                inputs = await asyncio.to_thread(self.checkout.final_inputs, merge(self._seen))
                 # Wait for a header to be installed, unless it is, where this unit does not look.
                 missing = "" if self._toolchain.has_header(failure.missing) else failure.missing
-                self._shop.store.keep_failure(self._key, error, inputs, missing)
+                self._context.unit_cache.save_failure(self._key, error, inputs, missing)
             raise

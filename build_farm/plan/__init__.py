@@ -1,0 +1,1 @@
+"""Choose what to build: the cells of a matrix, and the toolchain for each."""
