@@ -1,1 +1,1 @@
-"""Turns manifests into bundles. Only the command line imports this package."""
+"""Build bundles from manifests. Start at `build.py`. Only the command line imports this."""

@@ -1,7 +1,8 @@
-"""Making a bundle of compiled code, once the code is checked against what was asked for."""
+"""Stage a bundle of each kind, after checking its files against what was asked for."""
 
+import hashlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,17 @@ from build_farm.compile import elf
 from build_farm.compile.signatures import place_kernels
 from build_farm.compile.unit import Code, Unit
 from build_farm.plan.cell import Cell
-from kernelpkg.errors import BuildError
-from kernelpkg.model import codec
+from kernelpkg.errors import BuildError, InputError
+from kernelpkg.model import codec, refs
+from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import LIBRARY_NAME, Bundle, File, Kernel, seal
+from kernelpkg.model.host import Target
+from kernelpkg.model.limits import MIB
+from kernelpkg.sources.local import Sources
 
 
 def cubin_bundle(cell: Cell, codes: Mapping[Unit, Code], staged: Path, **record: Any) -> Bundle:
-    """A cubin for each source. `record` is the rest of what `seal` takes."""
+    """Stage a cubin for each source. `record` holds further arguments for `seal`."""
     stems = [unit.stem for unit in codes]
     cubins = {}
     for stem, (unit, code) in zip(stems, codes.items(), strict=True):
@@ -37,6 +42,7 @@ def cubin_bundle(cell: Cell, codes: Mapping[Unit, Code], staged: Path, **record:
 def library_bundle(
     cell: Cell, image: bytes, python_readers: Sequence[Unit], staged: Path, **record: Any
 ) -> Bundle:
+    """Stage a library. `python_readers` are the units that include Python's headers."""
     library = elf.read_library(image)
     if library.rpath:
         raise BuildError(
@@ -50,6 +56,41 @@ def library_bundle(
         requires["python"] = f"{sys.version_info.major}.{sys.version_info.minor}"
     images = {LIBRARY_NAME: image}
     return _stage(cell, images, staged, requires=requires, libraries=library.needed, **record)
+
+
+def stage_files(
+    sources: Sources,
+    target: Target,
+    staged: Path,
+    arch_of: Callable[[Path], Arch | None] = lambda _file: None,
+) -> Bundle:
+    """Stage a `files` module. `arch_of` returns the arch that a file is for, or None for all."""
+    manifest = sources.manifest
+    files = {}
+    for member, expected in sources.digests.items():
+        original, copy = sources.locate(refs.join(manifest.sources[0], member)), staged / member
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if _copy(original, copy) != expected:
+            raise BuildError(
+                f"{original} changed during the build", "build again, once nothing is writing to it"
+            )
+        files[member] = File(expected, copy.stat().st_size, arch_of(copy))
+    staged.mkdir(exist_ok=True)
+    return seal(manifest.name, sources.recipe, target, files, requires=manifest.requires)
+
+
+def _copy(original: str, copy: Path) -> str:
+    """Copy a file, and return the hash of the bytes that were written."""
+    digest = hashlib.sha256()
+    try:
+        source = open(original, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot read {original}: {error.strerror}", "build again") from None
+    with source, copy.open("wb") as sink:
+        while chunk := source.read(MIB):
+            digest.update(chunk)
+            sink.write(chunk)
+    return digest.hexdigest()
 
 
 def _stage(cell: Cell, images: Mapping[str, bytes], staged: Path, **record: Any) -> Bundle:

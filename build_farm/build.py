@@ -1,13 +1,18 @@
-"""Building on this machine, for its own hosts: what `prewarm` and the background job do."""
+"""Run a build: of a matrix for `kernelpkg build`, or of missing modules for this machine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
-from build_farm.destinations import ToCache
-from build_farm.farm import Farm
-from build_farm.plan.cell import Cell, CellResult
-from build_farm.plan.matrix import cell_for_host
-from build_farm.progress import showing_progress
-from build_farm.schedule.node import LocalNode
+from build_farm.cell_build import BuildContext
+from build_farm.destinations import ToCache, ToRegistry
+from build_farm.farm import build_cells
+from build_farm.patching.series import apply_patches
+from build_farm.plan.cell import Cell, CellResult, Destination
+from build_farm.plan.matrix import Matrix, cell_for_host, make_plan
+from build_farm.schedule.node import LocalNode, Node
+from build_farm.schedule.trace import tracing
 from build_farm.toolchains.find import find_toolchains
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import Cache
@@ -17,32 +22,86 @@ from kernelpkg.settings import Settings
 from kernelpkg.sources.local import Sources
 
 
+class BuildOptions(NamedTuple):
+    """The options of `kernelpkg build` that say where and how to build."""
+
+    publish: str | None
+    keys: Sequence[str]
+    jobs: int | None
+    ray: str | None
+    trace: Path | None
+    dry_run: bool
+
+
+def build(matrix: Matrix, options: BuildOptions, settings: Settings) -> list[CellResult]:
+    """Build each cell of `matrix` that its destination lacks. Return a result for every cell."""
+    cache = Cache(settings)
+    with _destination(options, cache, settings) as to, _nodes(options, cache, settings) as nodes:
+        plan = make_plan(matrix, [t for node in nodes for t in node.toolchains], to)
+        cells = [item for item in plan if isinstance(item, Cell)]
+        if options.dry_run:
+            results = [_dry_run(cell) for cell in cells]
+        else:
+            context = BuildContext(cache, nodes)
+            with tracing(context.scheduler.spans, options.trace):
+                results = build_cells(cells, context, to)
+    return [results.pop(0) if isinstance(item, Cell) else item for item in plan]
+
+
 def build_for_hosts(
     wants: Sequence[tuple[Sources, Host]], cache: Cache, settings: Settings, *, retry_failed: bool
 ) -> list[Entry | KernelpkgError]:
-    """Build each module for its host, into the cache. Gives one result for each want.
+    """Build each module for its host, into the cache. Return an entry or an error for each.
 
-    Without `retry_failed`, a compile error is reported from memory until its inputs change.
+    Without `retry_failed`, a saved compile error is returned until its inputs change.
     """
     compiles = any(sources.manifest.kind != "files" for sources, _ in wants)
     toolchains = find_toolchains(cache) if compiles else []
-    planned: list[Cell | KernelpkgError] = []
+    plan: list[Cell | KernelpkgError] = []
     for sources, host in wants:
         try:
-            planned.append(cell_for_host(sources, host, toolchains))
+            plan.append(cell_for_host(sources, host, toolchains))
         except KernelpkgError as error:
-            planned.append(BuildError(f"{sources.manifest.name}: {error.message}", error.hint))
-    cells = [cell for cell in planned if isinstance(cell, Cell)]
-    results: list[CellResult] = []
-    if cells:
+            plan.append(BuildError(f"{sources.manifest.name}: {error.message}", error.hint))
+    built: list[Entry | KernelpkgError] = []
+    if cells := [item for item in plan if isinstance(item, Cell)]:
         with LocalNode(cache, toolchains, is_background=True) as node:
-            farm = Farm(cache, [node], ToCache(cache), retry_failed)
-            with showing_progress(farm.scheduler, len(cells)) as report:
-                results = farm.build(cells, report)
-    built = (result.error or result.entry for result in results)
-    return [_certain(next(built)) if isinstance(cell, Cell) else cell for cell in planned]
+            results = build_cells(cells, BuildContext(cache, [node], retry_failed), ToCache(cache))
+        built = [either for result in results if (either := result.error or result.entry)]
+    return [built.pop(0) if isinstance(item, Cell) else item for item in plan]
 
 
-def _certain(outcome: Entry | KernelpkgError | None) -> Entry | KernelpkgError:
-    assert outcome is not None  # a cell for the cache either fails or has an entry
-    return outcome
+@contextmanager
+def _destination(options: BuildOptions, cache: Cache, settings: Settings) -> Iterator[Destination]:
+    if not options.publish:
+        yield ToCache(cache)
+        return
+    from build_farm.publish import Publisher  # slow: it imports the registries' clients
+
+    publisher = Publisher(options.publish, settings, options.keys, options.dry_run)
+    try:
+        yield ToRegistry(publisher, options.dry_run)
+    finally:
+        if not options.dry_run:
+            publisher.finish()
+
+
+@contextmanager
+def _nodes(options: BuildOptions, cache: Cache, settings: Settings) -> Iterator[Sequence[Node]]:
+    if options.ray is None:
+        with LocalNode(cache, find_toolchains(cache), options.jobs) as node:
+            yield [node]
+    else:
+        from build_farm.schedule.cluster import cluster_nodes  # slow: it imports Ray
+
+        with cluster_nodes(options.ray, options.jobs, settings) as nodes:
+            yield nodes
+
+
+def _dry_run(cell: Cell) -> CellResult:
+    """Try only the cell's patches, to show whether they still apply after an upgrade."""
+    try:
+        hunks = apply_patches(cell.sources).hunks
+    except KernelpkgError as error:
+        return cell.failed(error)
+    return cell.result("planned", "not built yet")._replace(hunks=hunks)

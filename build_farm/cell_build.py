@@ -1,11 +1,10 @@
-"""Building one cell: preprocess what is not cached, compile it, link it, and check the result."""
+"""Build one cell: preprocess its units, compile them, link them, and stage the bundle."""
 
 import asyncio
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -13,8 +12,7 @@ import kernelpkg
 from build_farm import assemble
 from build_farm.compile import nvcc, nvrtc, targets
 from build_farm.compile.checkout import Checkout, SourcesChangedError
-from build_farm.compile.explain import explain
-from build_farm.compile.failure import Failure
+from build_farm.compile.failure import Failure, explain
 from build_farm.compile.inputs import interned, merge
 from build_farm.compile.link import Link, Linked
 from build_farm.compile.task_dir import Task, TaskResult, with_real_paths
@@ -22,7 +20,7 @@ from build_farm.compile.unit import Code, Scan, Unit, units_of
 from build_farm.compile.unit_cache import UnitCache
 from build_farm.plan.cell import Cell
 from build_farm.schedule.history import Cost, History
-from build_farm.schedule.node import Work
+from build_farm.schedule.node import Node, Work
 from build_farm.schedule.scheduler import Job, JobCancelledError, Scheduler, Stage
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
@@ -37,25 +35,24 @@ from kernelpkg.model.limits import MIB
 T = TypeVar("T")
 
 _SMALL_STEP = Cost(0.5, 256 * MIB)
-_SLOW_SECONDS = 10  # seconds
+_SLOW_SECONDS = 10  # a unit that takes longer is reported
 
 
-@dataclass
 class BuildContext:
-    """What the cells of one build share."""
+    """What the cells of one build share. `retry_failed` ignores the saved compile errors."""
 
-    scheduler: Scheduler
-    unit_cache: UnitCache
-    history: History
-    cache: Cache
-    # Two cells may hold the same unit. The second waits here, and then finds it in the store.
-    unit_locks: defaultdict[str, asyncio.Lock] = field(
-        default_factory=lambda: defaultdict(asyncio.Lock)
-    )
+    def __init__(self, cache: Cache, nodes: Sequence[Node], retry_failed: bool = True) -> None:
+        self.cache = cache
+        self.retry_failed = retry_failed
+        self.scheduler = Scheduler(nodes)
+        self.unit_cache = UnitCache(cache)
+        self.history = History(cache)
+        # If two cells have the same unit, the second waits here and then finds it cached.
+        self.unit_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 
 class _OnDisk(Generic[T]):
-    """A value kept on disk while it waits, as a whole matrix's would not fit in memory."""
+    """A value that is kept on disk until needed. A whole matrix would not fit in memory."""
 
     def __init__(self, value: T, folder: Path) -> None:
         self._path = folder / unique_name()
@@ -67,7 +64,7 @@ class _OnDisk(Generic[T]):
 
 
 class _Prepared(NamedTuple):
-    """A unit, with its code if that was cached, and otherwise the task that will give it."""
+    """A unit with its cached code, or else with the task that will compile it."""
 
     unit: Unit
     scan: Scan
@@ -76,35 +73,36 @@ class _Prepared(NamedTuple):
 
 
 class CellBuild:
-    """`folder` is private to the cell, and is removed when it ends."""
+    """The build of one cell, in its private `folder`. Call `prepare`, then `finish`."""
 
     def __init__(self, cell: Cell, context: BuildContext, folder: Path) -> None:
         assert cell.toolchain and cell.target.arch
         self.units = list(units_of(cell.sources.manifest, cell.target.arch))
         self.compiled = 0
         self._cell, self._context, self._folder = cell, context, folder
-        self._toolchain = cell.toolchain
+        self._toolchain, self._unit_cache = cell.toolchain, context.unit_cache
         identity = cell.toolchain.identity
         self._key = codec.digest_of([kernelpkg.__version__, str(cell), cell.sources.key, identity])
         self._seen: list[Inputs] = []
         self._failure: Failure | None = None
         self._log: list[str] = []
 
-    def earlier_failure(self) -> BuildError | None:
-        return self._context.unit_cache.failure(self._key, self._cell.sources, self._toolchain)
-
     async def prepare(self) -> None:
+        """Apply the patches, and preprocess each unit whose code is not cached."""
         sources, cache = self._cell.sources, self._context.cache.writable
+        if not self._context.retry_failed and (
+            error := self._unit_cache.failure(self._key, sources, self._toolchain)
+        ):
+            raise error
         self.checkout = await asyncio.to_thread(Checkout, sources, self._folder, cache)
         self._prepared = await self._saving_failure(self._all(map(self._prepare, self.units)))
 
     async def finish(self, staged: Path) -> Bundle:
+        """Compile and link, write the bundle's files into `staged`, and return its record."""
         bundle = await self._saving_failure(self._finish(staged))
-        self._context.unit_cache.forget_failure(self._key)
-        has_messages = any(
-            not line.startswith("$ ") for text in self._log for line in text.splitlines()
-        )
-        if has_messages and (path := self._save_log()):
+        self._unit_cache.forget_failure(self._key)
+        lines = (line for text in self._log for line in text.splitlines())
+        if any(not line.startswith("$ ") for line in lines) and (path := self._save_log()):
             log.info(f"{self._cell}: the compilers' messages are in {path}")
         return bundle
 
@@ -130,16 +128,14 @@ class CellBuild:
             raise
 
     async def _prepare(self, unit: Unit) -> _Prepared:
-        unit_cache, toolchain = self._context.unit_cache, self._toolchain
-        python = sys.version_info[:2]  # its headers are on the search path
+        unit_cache, toolchain = self._unit_cache, self._toolchain
+        python = sys.version_info[:2]  # Python's headers are on the search path
         key = codec.digest_of([kernelpkg.__version__, python, toolchain.identity, unit])
         scan = await asyncio.to_thread(unit_cache.scan, key, self.checkout.view)
         code = await asyncio.to_thread(self._cached, scan.key) if scan else None
         task = None
         if scan is None or code is None:
-            first = (
-                nvcc.Preprocess(unit) if toolchain.compiler == "nvcc" else nvrtc.ListInputs(unit)
-            )
+            first = (nvcc.Preprocess if toolchain.compiler == "nvcc" else nvrtc.ListInputs)(unit)
             result = await self._run(unit.source, Stage.PREPROCESS, _SMALL_STEP, lambda: first)
             scan = result.value
             assert scan and scan.compile
@@ -157,17 +153,14 @@ class CellBuild:
             if code := code or self._cached(scan.key):
                 return code
             assert task
-            history_key = (
-                f"{self._cell.sources.manifest.name} {unit.source}",
-                str(self._cell.target),
-            )
-            cost = context.history.estimate(*history_key, scan.size)
+            label = f"{self._cell.sources.manifest.name} {unit.source}", str(self._cell.target)
+            cost = context.history.estimate(*label, scan.size)
             result = await self._run(unit.source, Stage.COMPILE, cost, task.load)
-            if self._toolchain.compiler == "nvrtc":  # it reads again what has an absolute path
+            if self._toolchain.compiler == "nvrtc":  # it reads absolute includes from the original
                 await asyncio.to_thread(self.checkout.check, scan.inputs)
-            await asyncio.to_thread(context.unit_cache.save_code, scan.key, result.value)
+            await asyncio.to_thread(self._unit_cache.save_code, scan.key, result.value)
         self.compiled += 1
-        context.history.add(*history_key, result.usage)
+        context.history.add(*label, result.usage)
         if result.usage.seconds > _SLOW_SECONDS:
             context.history.save()
             log.info(f"{self._cell}: compiled {unit.source} in {result.usage.seconds:.0f} s")
@@ -190,15 +183,13 @@ class CellBuild:
     async def _run(
         self, name: str, stage: Stage, cost: Cost, task: Callable[[], Task]
     ) -> TaskResult:
-        toolchain = self._toolchain
-        checkout = None if stage == Stage.COMPILE else self.checkout
-
         def work(memory: int) -> Work:
-            return Work(task(), toolchain, checkout, memory)
+            checkout = None if stage == Stage.COMPILE else self.checkout
+            return Work(task(), self._toolchain, checkout, memory)
 
         if self._failure:
             raise JobCancelledError
-        job = Job(str(self._cell), name, stage, toolchain.identity, cost, work, self)
+        job = Job(str(self._cell), name, stage, self._toolchain.identity, cost, work, self)
         result = await self._context.scheduler.run(job)
         self._log.append(result.log)
         if result.failure:
@@ -210,21 +201,21 @@ class CellBuild:
         self._seen += filter(None, [failure.inputs])
         summary = with_real_paths(failure.summary, self._cell.sources.roots, self._toolchain)
         if any(job.owner is self for job in self._context.scheduler.running):
-            log.info(f"{self._cell}: {summary}")  # its other units may take minutes yet
+            log.info(f"{self._cell}: {summary}")  # now, as its other units may take minutes
         return explain(failure._replace(summary=summary), name, self._toolchain, self._save_log())
 
     def _save_log(self) -> Path | None:
         sources, target = self._cell.sources, self._cell.target
         stem = f"{names.slug(sources.manifest.name)[:150]}-{target.arch}-{self._key[:8]}"
         text = with_real_paths("".join(self._log), sources.roots, self._toolchain)
-        return self._context.unit_cache.save_log(stem, text)
+        return self._unit_cache.save_log(stem, text)
 
     def _cached(self, key: str) -> _OnDisk[Code] | None:
-        code = self._context.unit_cache.code(key)
+        code = self._unit_cache.code(key)
         return code and _OnDisk(code, self._folder)
 
     async def _all(self, steps: Iterable[Awaitable[T]]) -> list[T]:
-        """On a failure, steps that are running may finish, so that their work is kept."""
+        """Await all steps. If one fails, cancel the waiting ones, but let running ones finish."""
 
         async def guarded(step: Awaitable[T]) -> T:
             try:
@@ -240,14 +231,14 @@ class CellBuild:
         return results
 
     async def _saving_failure(self, step: Awaitable[T]) -> T:
-        """Keep an error that the same inputs would cause again."""
+        """Await `step`. Save its error if the same inputs would cause it again."""
         try:
             return await step
         except BuildError as error:
             failure = self._failure
             if failure and failure.is_deterministic and not isinstance(error, SourcesChangedError):
                 inputs = await asyncio.to_thread(self.checkout.final_inputs, merge(self._seen))
-                # Wait for a header to be installed, unless it is, where this unit does not look.
-                missing = "" if self._toolchain.has_header(failure.missing) else failure.missing
-                self._context.unit_cache.save_failure(self._key, error, inputs, missing)
+                # Retry once the header is installed, unless the toolchain has it already.
+                missing = "" if self._toolchain.find_header(failure.missing) else failure.missing
+                self._unit_cache.save_failure(self._key, error, inputs, missing)
             raise

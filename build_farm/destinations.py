@@ -1,9 +1,9 @@
-"""Where finished bundles go, and so where to look before building one."""
+"""The two destinations of a build: this machine's cache, and a registry."""
 
 from collections import defaultdict
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from build_farm.plan.cell import Cell, CellResult
 from kernelpkg.cache.entry import Entry, open_entry
@@ -17,12 +17,6 @@ from kernelpkg.model.host import Target, why_not
 
 if TYPE_CHECKING:
     from build_farm.publish import Publisher
-
-
-class Destination(Protocol):
-    def find(self, cell: Cell) -> CellResult | None: ...
-
-    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult: ...
 
 
 class ToCache:
@@ -42,11 +36,8 @@ class ToCache:
                 bundle = self._opened.setdefault(entry.path, entry).bundle
                 if bundle.target != cell.target or entry.parts != bundle.parts:
                     continue
-                if not (
-                    _why_unusable(cell, bundle)
-                    or sources.differences(bundle.inputs)
-                    or entry.damage()
-                ):
+                unusable = _why_unusable(cell, bundle) or sources.differences(bundle.inputs)
+                if not unusable and not entry.damage():
                     found = cell.result("cached", "already in the cache")
                     return found._replace(digest=bundle.digest, entry=entry)
         return None
@@ -54,7 +45,7 @@ class ToCache:
     def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
         entry = install(self._cache, staged, bundle)
         if cell.host and (reason := _why_unusable(cell, bundle)):
-            raise BuildError(f"it was built, but it {reason}", "`kernelpkg doctor` shows this host")
+            raise BuildError(f"it was built, but it {reason}", "run `kernelpkg doctor` to see why")
         return cell.result("built")._replace(digest=bundle.digest, entry=entry)
 
 
@@ -62,7 +53,7 @@ class ToRegistry:
     def __init__(self, publisher: "Publisher", dry_run: bool) -> None:
         self._publisher = publisher
         self._dry_run = dry_run
-        self._locks: defaultdict[str, Lock] = defaultdict(Lock)  # a module has one index
+        self._locks: defaultdict[str, Lock] = defaultdict(Lock)  # for each module's index
 
     def find(self, cell: Cell) -> CellResult | None:
         manifest = cell.sources.manifest
@@ -83,7 +74,7 @@ class ToRegistry:
 
 
 def _why_unusable(cell: Cell, bundle: Bundle) -> str | None:
-    """Why the cell's host cannot use `bundle`. With no host, a library must suit this machine."""
+    """Return why the cell's host cannot use `bundle`. With no host, check a library on this one."""
     if cell.host:
         return why_not(bundle.kind, bundle.target, bundle.requires, cell.host)
     if bundle.kind == "library" and cell.target.arch:

@@ -1,4 +1,4 @@
-"""Drafting a manifest, with the signatures that a compiler gives for its source."""
+"""Compile a source to learn its kernels' signatures, for `kernelpkg init`."""
 
 import asyncio
 import re
@@ -6,11 +6,8 @@ from pathlib import Path
 
 from build_farm.cell_build import BuildContext, CellBuild
 from build_farm.compile.signatures import declarable
-from build_farm.compile.unit_cache import UnitCache
 from build_farm.plan.cell import Cell
-from build_farm.schedule.history import History
 from build_farm.schedule.node import LocalNode
-from build_farm.schedule.scheduler import Scheduler
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
@@ -23,11 +20,9 @@ _TYPE_WORDS = re.compile(r"int|long|unsigned|signed|float|double|bool|const|__re
 
 
 def infer_signatures(cell: Cell, cache: Cache) -> dict[str, Signature]:
-    """Each kernel that can be launched by name. The others are left out, with a warning."""
-    sources = cell.sources
-    text = _NOT_CODE.sub(
-        " ", Path(sources.locate(sources.manifest.sources[0])).read_text("latin-1")
-    )
+    """Return the signature of each kernel that can be launched by name. Warn about the others."""
+    source = cell.sources.manifest.sources[0]
+    text = _NOT_CODE.sub(" ", Path(cell.sources.locate(source)).read_text("latin-1"))
     signatures = {}
     for name, compiled in sorted(_compiled_kernels(cell, cache).items()):
         types = [declarable(text) for text in compiled]
@@ -41,14 +36,14 @@ def infer_signatures(cell: Cell, cache: Cache) -> dict[str, Signature]:
             signatures[name] = tuple(map(Param, names, filter(None, types)))
     if not signatures:
         raise BuildError(
-            f"{sources.manifest.sources[0]} has no kernel that can be launched",
+            f"{source} has no kernel that can be launched",
             'define one as `extern "C" __global__ void name(...)`, with pointers and numbers',
         )
     return signatures
 
 
 def parameter_names(text: str, kernel: str, count: int) -> list[str]:
-    """Compilers keep no names. Where the source does not show them plainly, they are numbered."""
+    """Return a kernel's parameter names from its source, or arg0, arg1... where it hides them."""
     for match in re.finditer(rf"\b{kernel}\s*\(([^(){{}};]*)\)\s*{{", text):
         declarations = re.sub(r"<[^<>]*>|\[[^\]]*\]|=[^,]*", "", match[1]).split(",")
         words = [re.findall(r"\w+", declaration) for declaration in declarations]
@@ -68,5 +63,4 @@ def _compiled_kernels(cell: Cell, cache: Cache) -> Json:
 
     assert cell.toolchain
     with LocalNode(cache, [cell.toolchain]) as node, scratch(cache) as folder:
-        context = BuildContext(Scheduler([node]), UnitCache(cache), History(cache), cache)
-        return asyncio.run(compile_it(CellBuild(cell, context, folder)))
+        return asyncio.run(compile_it(CellBuild(cell, BuildContext(cache, [node]), folder)))

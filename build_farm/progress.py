@@ -1,4 +1,4 @@
-"""Progress on stderr: a live display on a terminal, and plain lines anywhere else."""
+"""Show progress on stderr: a live display on a terminal, and plain lines anywhere else."""
 
 import sys
 import time
@@ -10,14 +10,13 @@ from build_farm.plan.cell import CellResult
 from build_farm.schedule.scheduler import Scheduler
 from kernelpkg import log
 
-_REFRESH = 0.2
 _QUIET_SECONDS = 60  # CI systems end a job that prints nothing for long
 _JOBS_SHOWN = 8
 
 
 @contextmanager
 def showing_progress(scheduler: Scheduler, total: int) -> Iterator[Callable[[CellResult], None]]:
-    """Gives the function to call as each cell ends."""
+    """Show progress during the block. Yield a function to call with each cell's result."""
     started = time.monotonic()
     done = 0
 
@@ -49,9 +48,7 @@ def _live(status: Callable[[], list[str]]) -> Iterator[None]:
     def render() -> Text:
         return Text("\n".join(status()), no_wrap=True, overflow="ellipsis")
 
-    console = Console(stderr=True)
-    rate = 1 / _REFRESH
-    with Live(console=console, get_renderable=render, refresh_per_second=rate, transient=True):
+    with Live(console=Console(stderr=True), get_renderable=render, transient=True):
         yield
 
 
@@ -59,11 +56,11 @@ def _live(status: Callable[[], list[str]]) -> Iterator[None]:
 def _plain(status: Callable[[], list[str]]) -> Iterator[None]:
     ended = Event()
 
-    def speak() -> None:
+    def repeat() -> None:
         while not ended.wait(_QUIET_SECONDS):
             log.info(status()[0])
 
-    Thread(target=speak, daemon=True).start()
+    Thread(target=repeat, daemon=True).start()
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Publishing bundles to a registry."""
+"""Publish bundles to a registry."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,13 +18,12 @@ from kernelpkg.sources.local import Sources
 
 
 class Publisher:
-    """Plan with `find`, deliver with `publish` or `label`, and end with `finish`."""
+    """Call `find` for each bundle, then `label` if it is there or `publish`, and last `finish`."""
 
     def __init__(
         self, url: str, settings: Settings, key_files: Sequence[str] = (), dry_run: bool = False
     ) -> None:
         self._registry = open_registry(url, settings)
-        self.url = self._registry.url
         self._writer = Writer(self._registry, key_files)
         self._cache = Cache(settings)
         self._indexes: dict[str, Index] = {}
@@ -32,16 +31,17 @@ class Publisher:
         self._is_new = not self._writer.prepare(create=not dry_run)
 
     def find(self, sources: Sources, target: Target) -> Listing | None:
-        """The published bundle of this cell, under any label.
+        """Return the listing of these sources for `target`, under any label, or None.
 
-        Raises where publishing is bound to be refused, so that nothing is compiled in vain.
+        Raise if the label is taken by other sources, so that nothing is compiled in vain.
         """
         name, version = sources.manifest.name, sources.manifest.version
         index = self._index(name)
         for listing in sorted(index.bundles, key=lambda item: version not in item.versions):
             if (listing.key, listing.target) == (sources.key, target):
                 if not self._registry.holds(listing):
-                    log.warn_once(f"{name} {target} is damaged at {self.url}, and is built again")
+                    url = self._registry.url
+                    log.warn_once(f"{name} {target} is damaged at {url}, and is built again")
                     return None
                 if not sources.differences(self._registry.record(name, listing).inputs):
                     return listing
@@ -52,13 +52,13 @@ class Publisher:
         return None
 
     def label(self, sources: Sources, listing: Listing) -> None:
-        """Put this version's label, and these keys' signatures, on a bundle that `find` gave."""
+        """Add the manifest's version, and these keys' signatures, to a listing from `find`."""
         name, version = sources.manifest.name, sources.manifest.version
         if version not in listing.versions or name not in self._updated:
             self._list(self._registry.record(name, listing), listing._replace(versions=(version,)))
 
     def publish(self, staged: Path, bundle: Bundle, version: str) -> Listing:
-        """`staged` holds the bundle's files, and is left as it is."""
+        """Upload the bundle's files from `staged`, which is left as it is, and list the bundle."""
         self._writer.check_label(self._index(bundle.name), version, bundle)
         with scratch(self._cache) as work:
             listing, files = blobs.pack(staged, bundle, version, work)
@@ -87,14 +87,12 @@ class Publisher:
 
 
 def _source_differences(published: Bundle, sources: Sources, target: Target) -> list[str]:
-    """What `model.index.rebinding` will find, as far as it can be told before compiling."""
+    """Return what `model.index.rebinding` will find, as far as is known before compiling."""
     if published.recipe.get("generated") and sources.manifest.generated:
         slot = published.target, published.recipe.get("requires")
         if slot != (target, sources.recipe.get("requires")):
             files = published.inputs.files
-            return sources.changed_files(
-                {r: files[r] for r in files if refs.split(r)[0] != refs.OWN}
-            )
-    return recipe_differences(published.recipe, sources.recipe) or sources.differences(
-        published.inputs
-    )
+            shared = {ref: files[ref] for ref in files if refs.split(ref)[0] != refs.OWN}
+            return sources.changed_files(shared)
+    changes = recipe_differences(published.recipe, sources.recipe)
+    return changes or sources.differences(published.inputs)

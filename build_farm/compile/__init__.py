@@ -1,1 +1,1 @@
-"""The work that runs a compiler: on this machine, or on a node of a cluster."""
+"""Compile and link: the tasks that run a compiler, and their inputs and results."""

@@ -1,4 +1,4 @@
-"""A module's sources as one build sees them: patched if need be, and watched for edits."""
+"""Give one build its view of a module's sources: apply the patches, and detect edits."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from build_farm.compile.inputs import merge
 from build_farm.compile.tree import Collector, Tree
-from build_farm.patching.series import apply_patches
+from build_farm.patching.series import absent_file, apply_patches
 from kernelpkg.errors import BuildError
 from kernelpkg.files import unique_name
 from kernelpkg.model import refs
@@ -16,11 +16,11 @@ from kernelpkg.sources.local import Sources
 
 
 class SourcesChangedError(BuildError):
-    """The compiler may have read other bytes than those that a bundle would record."""
+    """A file changed during the build, so the bundle's record of it might be wrong."""
 
 
 class Checkout:
-    """`view` is what compilers see: `sources` itself or, with patches, the private `tree`."""
+    """Compilers read `view`. It is `sources` itself, or a patched copy that `tree` lists."""
 
     def __init__(self, sources: Sources, scratch: Path, cache: Path) -> None:
         self.sources = self.view = sources
@@ -28,7 +28,6 @@ class Checkout:
         self._started = time.time_ns()
         self._copies: dict[str, str] = {}
         self.patched = apply_patches(sources)
-        self.patched.check()
         if self.patched.contents:
             (top := scratch / unique_name()).mkdir()
             for path, content in self.patched.contents.items():
@@ -40,21 +39,21 @@ class Checkout:
             self.view = sources._replace(roots=self.tree.create_copy(top / "tree", self.content_of))
 
     def content_of(self, path: str) -> str:
-        """The file that holds the content of one of the tree's files."""
+        """Return the file to read for `path`: its patched copy, or else `path` itself."""
         return self._copies.get(path, path)
 
     def check(self, seen: Inputs) -> None:
-        """Raise unless what a compiler saw, here or on another machine, is what is here now."""
+        """Raise unless the inputs that a compiler saw, on any node, match the files here now."""
         self._raise_if_changed([*self.view.differences(seen), *self._touched(seen)])
         for ref in seen.files if self._copies else ():
             if os.path.realpath(self.view.locate(ref)) in self._copies:
                 raise BuildError(
-                    f"{ref} is patched, but its absolute path includes the original",
+                    f"{ref} is patched, but an #include finds the original by its absolute path",
                     "include it by a relative path",
                 )
 
     def final_inputs(self, seen: Inputs) -> Inputs:
-        """The inputs for a bundle's record, which are those of the files before any patch."""
+        """Check `seen` once more, and return the inputs to record: the files before any patch."""
         self.check(seen)
         inputs = merge([self._unpatched(seen), self.patched.inputs])
         named = self.sources.changed_files(self.sources.digests)
@@ -71,7 +70,7 @@ class Checkout:
             if (real := self._real(ref)) not in self._copies or real in originals:
                 files[ref] = originals.get(real, digest)
             else:
-                absent.append(Absent((refs.parent(ref),), (ref.rpartition("/")[2],)))
+                absent.append(absent_file(ref))
         deleted = {path for path, content in self.patched.contents.items() if content is None}
         for folders, names in seen.absent:
             if not deleted:
@@ -82,7 +81,7 @@ class Checkout:
         return Inputs(files, tuple(absent))
 
     def _touched(self, inputs: Inputs) -> Iterator[str]:
-        """An edit that was put back leaves the hash as it was, but not the ctime."""
+        """Yield a note on each input written since the start. The ctime shows an undone edit."""
         for ref in inputs.files:
             try:
                 changed = os.stat(self.sources.locate(ref)).st_ctime_ns

@@ -1,4 +1,4 @@
-"""Reading cubins and shared libraries. Whatever the bytes, the only error is a FormatError."""
+"""Read cubins and shared libraries. Whatever the bytes, the only error is a FormatError."""
 
 import re
 import struct
@@ -15,7 +15,7 @@ _EM_CUDA = 190
 _CPUS = {62: "x86_64", 183: "aarch64", 21: "ppc64le"}
 _SHT_DYNAMIC, _SHT_NOTE, _SHT_DYNSYM, _SHT_VERNEED = 6, 7, 11, 0x6FFFFFFE
 _DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
-_SUFFIX_A = {7: 0x800, 8: 0x8}  # a bit of the flags, by the ABI's version
+_SUFFIX_A = {7: 0x800, 8: 0x8}  # the bit of e_flags that means `a`, by ABI version
 _LONGEST_NAME = 1 << 16
 _MOST_VERSIONS = 1000
 
@@ -47,7 +47,7 @@ class _Section(NamedTuple):
 
 
 def cubin_arch(image: bytes) -> Arch:
-    """The arch of a cubin, with its suffix where the cubin records one.
+    """Return the arch of a cubin, with its suffix where the cubin records one.
 
     The first 64 bytes give the capability. From CUDA 13 on, only a note has the suffix.
     """
@@ -127,7 +127,7 @@ def _content(image: bytes, section: _Section) -> memoryview:
 
 
 def _noted_suffix(image: bytes, number: int) -> str:
-    """The note in which ptxas records its command line."""
+    """Return the arch's suffix, from the note in which ptxas records its command line."""
     pattern = re.compile(rb"-arch sm_%d([af])\b" % number)
     try:
         notes = [_content(image, s) for s in _sections(image) if s.type == _SHT_NOTE][:8]
@@ -137,7 +137,7 @@ def _noted_suffix(image: bytes, number: int) -> str:
 
 
 def _version_names(image: bytes, section: _Section) -> list[int]:
-    """A chain of libraries, each with a chain of versions."""
+    """Return the offsets of the needed versions' names. Each library has a linked list of them."""
     names: list[int] = []
     library = section.offset
     for _ in range(min(section.info, _MOST_VERSIONS)):

@@ -1,9 +1,13 @@
-"""Telling from a compiler's output what went wrong. No I/O."""
+"""Classify a compiler's failure from its output, and explain it to the user. No I/O."""
 
 import re
 import signal
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+from build_farm.toolchains.components import how_to_get
+from build_farm.toolchains.toolchain import Toolchain
+from kernelpkg.errors import BuildError
 from kernelpkg.model.identity import Inputs
 
 Kind = Literal["error", "header", "library", "memory", "disk", "crash"]
@@ -27,7 +31,7 @@ _IN_SOURCE = re.compile(r"(?:\(\d+\)|:\d+): (?:error\b|fatal error: #error)")
 
 
 class Failure(NamedTuple):
-    """`inputs` is what had been read, where the step that failed is the one that reads."""
+    """Why a task failed. If the task reads sources, `inputs` is what it had read."""
 
     kind: Kind
     summary: str
@@ -41,14 +45,14 @@ class Failure(NamedTuple):
 
 
 class StepError(Exception):
-    """Carries a failure out of a task."""
+    """Raised inside a task. `run_task` returns its failure."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
 def diagnose(status: int, output: str, disk_is_full: bool = False) -> Failure:
-    """`status` is as a shell gives it: 128 plus the number of a signal that ended the program."""
+    """Classify a failed command. `status` is a shell's: 128 + N if signal N ended the program."""
     first = _ERROR.search(output)
     summary = (first[0] if first else output.strip().rpartition("\n")[2])[:1000]
     ending = signal.strsignal(status - 128) if 128 < status < 128 + signal.NSIG else None
@@ -58,7 +62,7 @@ def diagnose(status: int, output: str, disk_is_full: bool = False) -> Failure:
         return Failure("header", summary, header[1] or header[2])
     if _IN_SOURCE.search(summary) and not disk_is_full:
         return Failure("error", summary)
-    # Indented lines quote the source, which may say anything.
+    # Skip indented lines: they quote the source, which may contain any words.
     said = "\n".join(line for line in output.splitlines() if not line.startswith(" "))
     if disk_is_full or _DISK.search(said) or status == 128 + signal.SIGXFSZ:
         return Failure("disk", summary)
@@ -69,3 +73,33 @@ def diagnose(status: int, output: str, disk_is_full: bool = False) -> Failure:
     if library := _LIBRARY.search(summary):
         return Failure("library", summary, library[1])
     return Failure("error", summary)
+
+
+def explain(failure: Failure, source: str, toolchain: Toolchain, log: Path | None) -> BuildError:
+    """Return the error to show. `source` is the unit that failed, or the library for a link."""
+    install_hint = how_to_get(failure.missing, toolchain.cuda)
+    match failure.kind:
+        case "header":
+            message = f"{source} needs the header {failure.missing}, which is missing"
+            hint = (
+                install_hint or "correct the #include, or add the header's folder to include_dirs"
+            )
+        case "library":
+            message = f"the library {failure.missing} is missing"
+            hint = install_hint or "install it, or add its folder to link_flags with -L"
+        case "memory":
+            message = f"the compiler ran out of memory on {source}, though it ran alone"
+            hint = "build where there is more memory, or raise the container's limit"
+        case "disk":
+            message = f"no space is left on the disk to compile {source}"
+            hint = "free some space, run `kernelpkg gc --max-size SIZE`, or move KERNELPKG_CACHE"
+        case "crash":
+            message = f"the compiler crashed or was stopped on {source}"
+            hint = "build again; if it happens again, try another CUDA release"
+        case "error":
+            message = f"{source} does not {'link' if source.endswith('.so') else 'compile'}"
+            hint = "correct the source or the flags"
+    if toolchain.compiler == "nvrtc" and failure.kind in ("header", "error"):
+        hint += "; NVRTC compiles no host code, and `kernelpkg toolchain list` shows why it ran"
+    details = [f"{message} ({toolchain})", failure.summary, *([f"log: {log}"] if log else [])]
+    return BuildError("\n  ".join(details), hint)

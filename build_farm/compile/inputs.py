@@ -1,4 +1,4 @@
-"""What a compiler read, and where it looked and found nothing: a bundle's inputs."""
+"""Record a bundle's inputs: the files that a compiler read, and those it looked for in vain."""
 
 import functools
 import os
@@ -6,26 +6,40 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from build_farm.compile.task_dir import TaskDir, ref_of
 from kernelpkg.model import refs
 from kernelpkg.model.identity import Absent, Inputs
 from kernelpkg.sources.hashing import Stamp, hash_source, stamp_of
-from kernelpkg.sources.includes import Includes, Lookup, lookup_for, scan_includes
+from kernelpkg.sources.includes import Includes, scan_includes
 
-UNREADABLE = "0" * 64  # stands for the hash of a file that was read, and then could not be
+UNREADABLE = "0" * 64  # a hash that matches no file: this one vanished or changed mid-build
+
+
+class Lookup(NamedTuple):
+    """One search for a header. A quoted name is first tried in `beside`, the includer's folder."""
+
+    name: str
+    beside: str | None = None
+    resumes: bool = False  # an #include_next, which starts partway through the search folders
+
+
+def lookup_for(token: str, includer: str, resumes: bool = False) -> Lookup:
+    if token.startswith("<"):
+        return Lookup(token[1:-1], None, resumes)
+    return Lookup(token.strip('"'), os.path.dirname(includer), resumes)
 
 
 class InputTracker:
-    """Repeats a compiler's searches. Paths are spelt as the compiler spells them on the bench."""
+    """Repeats a compiler's searches. Paths are as the compiler sees them in the task's folder."""
 
     def __init__(self, task_dir: TaskDir, search: Sequence[str] = ()) -> None:
-        self._task_dir = task_dir
-        system = task_dir.toolchain.cxx.include_dirs if task_dir.toolchain.cxx else ()
-        self._system = tuple(f"{folder}/" for folder in system)
+        self.task_dir = task_dir
+        self._system = tuple(f"{folder}/" for folder in task_dir.toolchain.system_dirs)
         self.search = search
         self._places = [self._place(folder) for folder in search]
-        self.paths: set[str] = set()  # of all that was read, the toolchain's files too
+        self.paths: set[str] = set()  # every file that was read, including the toolchain's
         self._files: dict[str, str] = {}
         self._missed: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -36,14 +50,14 @@ class InputTracker:
     def read(self, path: str) -> None:
         self.paths.add(path)
         if (ref := self._ref(path)) and ref not in self._files:
-            self._files[ref] = hash_source(self._task_dir.locate(path)) or UNREADABLE
+            self._files[ref] = hash_source(self.task_dir.locate(path)) or UNREADABLE
 
     def missed(self, path: str) -> None:
         if ref := self._ref(path):
             self._missed[ref.rpartition("/")[2]].add(refs.parent(ref))
 
     def look_for(self, lookup: Lookup) -> str | None:
-        """Note each of the module's folders that is tried, and return the file that is found."""
+        """Return the file that `lookup` finds, and record the module's folders that lack it."""
         name = lookup.name
         places = self._places
         if name.startswith("/"):
@@ -62,26 +76,24 @@ class InputTracker:
         return found
 
     def look_for_tested(self, files: Iterable[str], flags: Includes) -> None:
-        """No compiler reports what `__has_include` tried, so try all that it may have."""
-        includes = {path: includes_of(self._task_dir.locate(path)) for path in files}
+        """Look up all that `__has_include` may have tested, since no compiler reports that."""
+        includes = {path: includes_of(self.task_dir.locate(path)) for path in files}
         lookups = {lookup_for(t, path) for path, m in includes.items() for t in m.tested}
         own = {path: found for path, found in includes.items() if self._ref(path)}
         if includers := [path for path, found in own.items() if found.computes_test]:
             tokens = flags.defined.union(*(found.defined for found in own.values()))
-            lookups.update(
-                lookup_for(token, includer) for token in tokens for includer in includers
-            )
+            lookups.update(lookup_for(token, path) for token in tokens for path in includers)
         for lookup in lookups:
             self.look_for(lookup)
 
     def _place(self, folder: str) -> tuple[str, str, str | None]:
-        return folder, self._task_dir.locate(folder), self._ref(folder)
+        return folder, self.task_dir.locate(folder), self._ref(folder)
 
     def _ref(self, path: str) -> str | None:
-        """None for what belongs to the toolchain."""
+        """Return the ref of `path`, or None if it belongs to the toolchain."""
         if not path.startswith("/"):
             ref = ref_of(path)
-            return ref if ref and refs.split(ref)[0] in self._task_dir.roots else None
+            return ref if ref and refs.split(ref)[0] in self.task_dir.roots else None
         return None if f"{path}/".startswith(self._system) else refs.tidy(path)
 
 
@@ -93,7 +105,7 @@ def includes_of(path: str) -> Includes:
 
 
 def merge(many: Iterable[Inputs]) -> Inputs:
-    """The inputs of several steps. Where two saw one file differently, no file can match."""
+    """Combine the inputs of several tasks. A file that two saw differently matches nothing."""
     files: dict[str, str] = {}
     missed: defaultdict[str, set[str]] = defaultdict(set)
     for inputs in many:
@@ -106,7 +118,7 @@ def merge(many: Iterable[Inputs]) -> Inputs:
 
 
 def interned(inputs: Inputs) -> Inputs:
-    """The same, in a fraction of the memory: thousands of units name the same headers."""
+    """Return `inputs` with shared strings, since thousands of units name the same headers."""
     files = {sys.intern(ref): sys.intern(digest) for ref, digest in inputs.files.items()}
     absent = (Absent(*(tuple(map(sys.intern, texts)) for texts in item)) for item in inputs.absent)
     return Inputs(files, tuple(absent))

@@ -1,9 +1,9 @@
-"""Linking a library on a machine that may have no driver, and only versioned sonames."""
+"""Link a library, on a machine that may lack a driver and unversioned names like libcudart.so."""
 
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from kernelpkg.model import refs
 from kernelpkg.model.bundle import LIBRARY_NAME
 from kernelpkg.model.identity import Inputs
 
-_SYSTEM = ("/lib", "/usr/lib", "/usr/local/lib", f"/usr/{os.uname().machine}-")  # ld knows these
+_SYSTEM = ("/lib", "/usr/lib", "/usr/local/lib", f"/usr/{os.uname().machine}-")  # ld's defaults
 _DRIVER_FUNCTION = re.compile(r"cu[A-Z]\w+")
 _TRIED = re.compile(r"^attempt to open (.*) (failed|succeeded)$|^opened script file (.*)$", re.M)
 _EMBEDDED = """\
@@ -54,17 +54,17 @@ class Link(NamedTuple):
             last.insert(1, "-lcudadevrt")
         tracker = InputTracker(task_dir)
         files += self._embed(task_dir, tracker)
-        # The driver's functions are left undefined at first, to learn whether any is called.
+        # Link without libcuda first. If the code calls the driver, link again with a stub of it.
         flags = [flag for flag in self.flags if flag != "-lcuda"]
-        image = _link(task_dir, tracker, files, flags, last)
+        image = _link(tracker, files, flags, last)
         if called := list(filter(_DRIVER_FUNCTION.fullmatch, elf.read_library(image).undefined)):
             (task_dir.folder / "driver.c").write_text("".join(f"void {f}(){{}}\n" for f in called))
             task_dir.run('"$CXX" -x c -shared -fPIC -Wl,-soname,libcuda.so.1 driver.c -o driver.so')
-            image = _link(task_dir, tracker, files, flags, [*last, f"{task_dir.folder}/driver.so"])
+            image = _link(tracker, files, flags, [*last, f"{task_dir.folder}/driver.so"])
         return Linked(image, tracker.inputs)
 
     def _embed(self, task_dir: TaskDir, tracker: InputTracker) -> Iterator[str]:
-        """Give each cubin the symbols that tvm-ffi's TVM_FFI_EMBED_CUBIN declares."""
+        """Yield an object file for each cubin, with the symbols of TVM_FFI_EMBED_CUBIN."""
         for index, (name, ref) in enumerate(sorted(self.embedded_cubins.items())):
             if not re.fullmatch(r"\w+", name, re.A):
                 raise StepError(Failure("error", f"embedded_cubins: {name!r} is not a C name"))
@@ -77,8 +77,8 @@ class Link(NamedTuple):
             yield f"{stem}.o"
 
 
-def named_paths(flags: tuple[str, ...]) -> Iterator[str]:
-    """Each part of the link flags that may be a ref."""
+def named_paths(flags: Iterable[str]) -> Iterator[str]:
+    """Yield each part of `flags` that may be a path, as a ref."""
     for flag in flags:
         for word in re.split(r"[,=]", flag):
             word = re.sub(r"^-[LT]", "", word)  # noqa: PLW2901
@@ -87,7 +87,7 @@ def named_paths(flags: tuple[str, ...]) -> Iterator[str]:
 
 
 def _gather_libraries(task_dir: TaskDir) -> Path:
-    """A folder in which `-lcublas` finds libcublas.so.13, as a wheel names it."""
+    """Return a folder of symlinks in which `-lcublas` finds a wheel's libcublas.so.13."""
     (folder := task_dir.folder / "libraries").mkdir()
     for top in task_dir.toolchain.library_dirs:
         for name in list_folder(top):
@@ -98,10 +98,9 @@ def _gather_libraries(task_dir: TaskDir) -> Path:
     return folder
 
 
-def _link(
-    task_dir: TaskDir, tracker: InputTracker, files: list[str], flags: list[str], last: list[str]
-) -> bytes:
-    """Link in the module's folder, which is where relative paths in its flags start."""
+def _link(tracker: InputTracker, files: list[str], flags: list[str], last: list[str]) -> bytes:
+    """Link and return the library. Run in the module's folder, where relative paths start."""
+    task_dir = tracker.task_dir
     here = f"{task_dir.folder}/"
     words = [
         *("-shared", "-fuse-ld=bfd", "-Wl,--as-needed", "-Wl,--verbose", "-Wl,-z,noexecstack"),
@@ -110,19 +109,19 @@ def _link(
         *last,
         *("-o", here + LIBRARY_NAME),
     ]
-    for ref in named_paths(tuple(flags)):
+    for ref in named_paths(flags):
         if os.path.isfile(task_dir.locate(link_to(ref))):
             tracker.read(link_to(ref))
     try:
         task_dir.run(f'"$CXX" {shlex.join(words)} >{shlex.quote(here)}trace', f"{here}src")
     except StepError as error:
-        _note_tried(task_dir, tracker)
+        _track_trace(task_dir, tracker)
         raise StepError(error.failure._replace(inputs=tracker.inputs)) from None
-    _note_tried(task_dir, tracker)
+    _track_trace(task_dir, tracker)
     return (task_dir.folder / LIBRARY_NAME).read_bytes()
 
 
-def _note_tried(task_dir: TaskDir, tracker: InputTracker) -> None:
+def _track_trace(task_dir: TaskDir, tracker: InputTracker) -> None:
     toolchain = task_dir.toolchain
     system = {*toolchain.library_dirs, *(toolchain.cxx.library_dirs if toolchain.cxx else ())}
     system = set(map(os.path.realpath, system))

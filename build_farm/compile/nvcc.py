@@ -1,34 +1,41 @@
-"""Compiling a unit with nvcc, in two tasks: preprocessing, and all the rest.
+"""Compile a unit with nvcc, in two tasks: preprocess it, then do the rest.
 
-nvcc is a driver that runs a series of programs. We ask it for that series (`--dryrun`) and run it
-ourselves, which gives three things. Every unit is preprocessed before any is compiled, at no extra
-cost. The second task reads no source, so it can run anywhere and is cached by its content. And the
-source's real path, which nvcc hashes into the names of private symbols, can be left out.
+nvcc only runs other programs. We ask for their commands (`--dryrun`) and run them ourselves, so:
+
+- every unit is preprocessed before any is compiled, at no extra cost;
+- the second task reads no source, so it runs on any node and is cached by its content;
+- the source's real path, which nvcc hashes into the names of private symbols, is left out.
 """
 
 import os
 import re
 import shlex
+from bisect import bisect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import zstandard
 
 from build_farm.compile import signatures
 from build_farm.compile.failure import Failure, StepError
-from build_farm.compile.inputs import InputTracker
+from build_farm.compile.inputs import InputTracker, Lookup, lookup_for
 from build_farm.compile.task_dir import FAKE_ROOT, TaskDir, link_to
 from build_farm.compile.unit import Code, Scan, Unit
 from kernelpkg.model import codec
-from kernelpkg.sources.includes import Lookup, read_output, scan_flags
+from kernelpkg.model.flags import tokenize
+from kernelpkg.sources.includes import INCLUDED, scan_flags
 
 _OUTPUT = "code.out"
 _PREPROCESSING = re.compile(r'"\$CXX" (.* -E .*|-E .*) "[^" ]+" -o "([^" ]+\.ii)" *')
-_PRE_INCLUDE = re.compile(r"(-include|--pre-include)(?:=(.*))?")
-# nvcc leaves these to the shell, through which the environment would get into a flag.
+# nvcc does not escape these, so the shell would expand them inside a flag.
 _EXPANDING = re.compile(r'(?<!\\)[$`](?!CXX"|CICC_PATH/|NVVMIR_LIBRARY_DIR/)')
 _TRACING = "-dI -fno-canonical-system-headers -fno-working-directory"
+_RAW_STRING = re.compile(rb'R"([^ ()\\\n"]{0,16})\(.*?\)\1"', re.S)
+_OUTPUT_LINE = re.compile(
+    rb'\n#(?: (\d+) "((?:[^"\\\n]|\\.)*)"([ 1-4]*)|(include_next|include|import) ([<"][^\n]*))'
+)
 
 
 class Preprocess(NamedTuple):
@@ -39,11 +46,8 @@ class Preprocess(NamedTuple):
         first, last, search = _search_flags(unit, task_dir)
         tracker = InputTracker(task_dir, search)
         arguments = list(_find_pre_includes(unit.arguments, tracker))
-        steps = (
-            _host_steps(unit, arguments)
-            if unit.form == "host"
-            else _plan(unit, arguments, task_dir)
-        )
+        is_host = unit.form == "host"
+        steps = _host_steps(unit, arguments) if is_host else _nvcc_steps(unit, arguments, task_dir)
         texts: dict[str, bytes] = {}
         files: set[str] = set()
         lookups = {Lookup("stdc-predef.h")}
@@ -54,10 +58,7 @@ class Preprocess(NamedTuple):
             except StepError as error:
                 failure = error.failure
             with suppress(FileNotFoundError):
-                found = read_output((task_dir.folder / output).read_bytes(), source, FAKE_ROOT)
-                texts[output] = found.text
-                files |= found.files
-                lookups |= found.lookups
+                texts[output] = _read_output(task_dir.folder / output, source, files, lookups)
             lookups.update(Lookup(n, "") for n in re.findall(r'-include "?([^" ]+)', options))
             if failure:
                 break
@@ -69,7 +70,7 @@ class Preprocess(NamedTuple):
         if failure:
             raise StepError(failure._replace(inputs=tracker.inputs))
         if not texts:
-            raise StepError(Failure("crash", f"{task_dir.toolchain} planned no preprocessing step"))
+            raise StepError(Failure("crash", f"{task_dir.toolchain} listed no preprocessing step"))
         rest = tuple(step for step in steps if not _PREPROCESSING.fullmatch(step))
         digests = {name: codec.sha256(text) for name, text in texts.items()}
         packed = {name: zstandard.compress(text, 1) for name, text in texts.items()}
@@ -102,8 +103,8 @@ class Compile(NamedTuple):
         return Code(image, signatures.read_kernels(ptx, stubs))
 
 
-def _plan(unit: Unit, arguments: list[str], task_dir: TaskDir) -> list[str]:
-    """nvcc's steps for an empty file of the source's name, with this machine's paths taken out."""
+def _nvcc_steps(unit: Unit, arguments: list[str], task_dir: TaskDir) -> list[str]:
+    """Return nvcc's commands for an empty file of the source's name, without local paths."""
     toolchain = task_dir.toolchain
     stand_in = f"{unit.stem}.cu"
     (task_dir.folder / stand_in).touch()
@@ -128,7 +129,7 @@ def _plan(unit: Unit, arguments: list[str], task_dir: TaskDir) -> list[str]:
 
 def _host_steps(unit: Unit, arguments: list[str]) -> list[str]:
     words = ["-fPIC", f"-frandom-seed={unit.seed}", *arguments]
-    # Without the macros, modules that differ only in those that a unit ignores share its code.
+    # Leave the macros out of the second step, so that unused ones do not change the unit's key.
     rest = shlex.join(word for word in words if not re.match(r"-[DU].", word))
     text = f"{unit.stem}.ii"
     return [
@@ -138,13 +139,13 @@ def _host_steps(unit: Unit, arguments: list[str]) -> list[str]:
 
 
 def _without_folder(step: str) -> str:
-    """Keep the bench's path out of debugging information."""
+    """Return `step` with a flag that keeps the task's folder out of debugging information."""
     compiles = step.startswith('"$CXX"') and not _PREPROCESSING.fullmatch(step)
     return f'{step} -fdebug-prefix-map="$PWD"=.' if compiles else step
 
 
 def _search_flags(unit: Unit, task_dir: TaskDir) -> tuple[str, str, list[str]]:
-    """The flags to put before and after nvcc's own, and the folders in the order of search."""
+    """Return the flags to put before and after nvcc's own, and the folders in search order."""
     toolchain = task_dir.toolchain
     plain, system = unit.search
 
@@ -154,7 +155,7 @@ def _search_flags(unit: Unit, task_dir: TaskDir) -> tuple[str, str, list[str]]:
     toolkit, wheels = tools("cuda"), tools("wheel")
     if unit.form != "cubin":
         system += tools("tvm-ffi", "dlpack", "python")
-    builtin = toolchain.cxx.include_dirs if toolchain.cxx else ()
+    builtin = toolchain.system_dirs
     taken: set[str] = set()
 
     def new(folders: Iterable[str]) -> list[str]:
@@ -163,8 +164,8 @@ def _search_flags(unit: Unit, task_dir: TaskDir) -> tuple[str, str, list[str]]:
         taken.update(real.values())
         return kept
 
-    # g++ ignores -I for a folder that is also a system one. Leaving such repeats out keeps its
-    # order of search equal to ours.
+    # g++ ignores -I for a folder that is also a system folder. Drop such repeats, so that it
+    # searches in the order that is returned.
     new([*toolkit, *builtin])
     system, plain, wheels = new(system), new(plain), new(wheels)
     last = [
@@ -179,12 +180,41 @@ def _search_flags(unit: Unit, task_dir: TaskDir) -> tuple[str, str, list[str]]:
 
 
 def _find_pre_includes(arguments: Iterable[str], tracker: InputTracker) -> Iterable[str]:
-    """`-include FILE` looks first in the current folder, which a manifest means as its own."""
-    words = iter(arguments)
-    for word in words:
-        if match := _PRE_INCLUDE.fullmatch(word):
-            name = match[2] or next(words, "")
+    """Yield `arguments`, with each `-include FILE` looked up in the module's folder first."""
+    for option, name, words in tokenize(arguments):
+        if option == "-include":
             is_own = tracker.look_for(Lookup(name, "src")) == f"src/{name}"
             yield from ("-include", f"src/{name}" if is_own else name)
         else:
-            yield word
+            yield from words
+
+
+def _read_output(path: Path, source: str, files: set[str], lookups: set[Lookup]) -> bytes:
+    """Return the output of `g++ -E -dI`, ready to compile. Add what it read to the two sets.
+
+    `-dI` echoes each #include with its macros expanded, even one that an include guard made a
+    no-op. Those lines are dropped, and each file name is moved under FAKE_ROOT.
+    """
+    output = b"\n" + path.read_bytes()
+    raw = [edge for match in _RAW_STRING.finditer(output) for edge in match.span()]
+    stack = [source]
+    files.add(source)
+
+    def visit(match: re.Match[bytes]) -> bytes:
+        if raw and bisect(raw, match.start()) % 2:
+            return match[0]
+        number, name, flags, directive, rest = match.groups()
+        if directive:
+            if token := INCLUDED.match(rest):
+                lookups.add(lookup_for(os.fsdecode(token[1]), stack[-1], b"next" in directive))
+            return b"\n"
+        if flags.startswith(b" 1"):
+            stack.append(os.fsdecode(re.sub(rb"\\(.)", rb"\1", name) if b"\\" in name else name))
+            files.add(stack[-1])
+        elif flags.startswith(b" 2") and len(stack) > 1:
+            stack.pop()
+        if name.startswith(b"<"):  # <built-in> or <command-line>
+            return match[0]
+        return b'\n# %s "%s%s"%s' % (number, FAKE_ROOT.encode(), name, flags)
+
+    return _OUTPUT_LINE.sub(visit, output)[1:]

@@ -1,7 +1,7 @@
-"""Compiling a cubin with NVRTC, which needs no toolkit and no g++.
+"""Compile a cubin with NVRTC, which needs no toolkit and no g++.
 
-NVRTC does not say what it read. So a unit's inputs are all that it could read: every header that
-any #include names, whatever condition it is under.
+NVRTC does not report what it read. So a unit's inputs are all that it could read: every header
+that any #include names, under any condition.
 """
 
 import os
@@ -14,15 +14,16 @@ from typing import NamedTuple
 
 from build_farm.compile import signatures, targets, tree
 from build_farm.compile.failure import Failure, StepError
-from build_farm.compile.inputs import InputTracker, includes_of
+from build_farm.compile.inputs import InputTracker, Lookup, includes_of, lookup_for
 from build_farm.compile.task_dir import TaskDir, link_to, ref_of
 from build_farm.compile.unit import Code, Scan, Unit
 from build_farm.toolchains.inspect import NVRTC_SCRIPT
 from kernelpkg.model import codec
-from kernelpkg.sources.includes import Includes, Lookup, lookup_for, scan_flags
+from kernelpkg.model.flags import tokenize
+from kernelpkg.sources.includes import Includes, scan_flags
 
 _PRELUDE = Path(__file__).with_name("nvrtc_prelude.h")
-_HERE = "/proc/self/cwd"  # NVRTC resolves relative paths, and would record the bench's
+_HERE = "/proc/self/cwd"  # given a relative path, NVRTC would record the task's folder
 # NVRTC has no C library. The prelude stands in for the headers that kernels commonly include.
 _STANDARD = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string")
 _STAND_INS = (*(f"{n}.h" for n in _STANDARD), *(f"c{n}" for n in _STANDARD), "cuda_runtime.h")
@@ -31,11 +32,6 @@ _FOR_NVCC_ALONE = re.compile(
     r"-O\d|-g|-m64|--?(expt-)?(relaxed-constexpr|extended-lambda)|--?(no-)?compress.*|-Werror"
     r"|--?Wno-deprecated-gpu-targets|--?allow-unsupported-compiler|--?forward-unknown.*"
     r"|--?static-global-template-stub.*|--?res(ource)?-usage"
-)
-_TAKES_VALUE = re.compile(
-    r"(-[DU]|-X\w+|--\w+-options|-include|--pre-include|--?std|--?maxrregcount|--?diag-\w+|--?ftz"
-    r"|--?fmad|--?prec-\w+|-arch|--gpu-\w+|-code|-gencode|--generate-code|--?Werror|-x"
-    r"|--?optimize|--?default-stream|--machine)(?:=(.*))?"
 )
 _FOR_THE_PREPROCESSOR = r"(?:^| )(-[DU]|-include|-f(?:un)?signed-char) ?((?!-)\S*)"
 _KEPT = re.compile(r"--?(std|maxrregcount|diag-\w+|ftz|fmad|prec-\w+)")
@@ -50,7 +46,7 @@ class ListInputs(NamedTuple):
         tracker = InputTracker(task_dir, [*plain, *system, *toolkit])
         first = [*_pre_included(self.unit, tracker), link_to(self.unit.source)]
         flags = scan_flags(self.unit.arguments)
-        tracker.look_for_tested(_reachable(first, flags, tracker, task_dir), flags)
+        tracker.look_for_tested(_reachable(first, flags, tracker), flags)
         inputs = tracker.inputs
         collector = tree.Collector()
         for path in tracker.paths:
@@ -61,7 +57,7 @@ class ListInputs(NamedTuple):
             (
                 *_options(self.unit),
                 *(f"-I{_HERE}/{folder}" for folder in (*plain, *system, "standard", *toolkit)),
-                *(f"-I{_HERE}/../{folder}" for folder in toolkit),  # for names that it computes
+                *(f"-I{_HERE}/../{folder}" for folder in toolkit),  # for `#include MACRO`
             ),
             copy,
             {path: Path(path).read_bytes() for path in copy.files},
@@ -72,7 +68,7 @@ class ListInputs(NamedTuple):
 
 
 class Compile(NamedTuple):
-    """Compiles copies of the files, which have no times for a line table to record."""
+    """Compiles copies of the files, with their times zeroed, since line tables record times."""
 
     text: str
     options: tuple[str, ...]
@@ -102,10 +98,9 @@ class Compile(NamedTuple):
         return Code((here / "code.cubin").read_bytes(), signatures.read_kernels(ptx))
 
 
-def _reachable(
-    first: list[str], flags: Includes, tracker: InputTracker, task_dir: TaskDir
-) -> list[str]:
-    """Follow every #include. One whose name is computed may mean any file that it can reach."""
+def _reachable(first: list[str], flags: Includes, tracker: InputTracker) -> list[str]:
+    """Return each file that `first` may include. `#include MACRO` may mean any module header."""
+    task_dir = tracker.task_dir
     files: dict[tuple[str, str], str] = {}
     asked: set[Lookup] = set()
     tokens, computing = set(flags.defined), set[str]()
@@ -124,7 +119,7 @@ def _reachable(
                     computing.add(path)
                     tokens |= _headers_under([os.path.dirname(path), *tracker.search], task_dir)
         if not pending:
-            lookups |= {lookup_for(token, includer) for token in tokens for includer in computing}
+            lookups |= {lookup_for(token, file) for token in tokens for file in computing}
         pending += filter(None, map(tracker.look_for, sorted(lookups - asked, key=str)))
         asked |= lookups
     return list(files.values())
@@ -136,43 +131,32 @@ def _headers_under(folders: list[str], task_dir: TaskDir) -> set[str]:
     return {f'"{path}"' for path in paths if _HEADER.fullmatch(path.suffix)}
 
 
-def _split(unit: Unit) -> Iterator[tuple[str, str | None]]:
-    """Each flag with its value, which nvcc lets follow as a word of its own."""
-    words = iter(unit.arguments)
-    for word in words:
-        if match := _TAKES_VALUE.fullmatch(word):
-            yield match[1], match[2] or next(words, "")
-        else:
-            yield word, None
-
-
 def _options(unit: Unit) -> Iterator[str]:
-    """nvcc's flags as NVRTC takes them. One that it does not know is its error to report."""
+    """Translate nvcc's flags for NVRTC. Pass an unknown one on, for NVRTC to report."""
     yield from (f"-arch={targets.named_archs(unit.flags)[0]}", "-default-device")
-    for flag, value in _split(unit):
-        if flag.startswith(("-D", "-U")):
-            yield from (flag[:2] + macro for macro in _listed(flag[2:] if value is None else value))
-        elif value is None:
-            if not _FOR_NVCC_ALONE.fullmatch(flag):
-                yield flag
-        elif flag in ("-Xptxas", "--ptxas-options"):
+    for flag, value, written in tokenize(unit.arguments):
+        if flag in ("-D", "-U"):
+            yield from (flag + macro for macro in _listed(value))
+        elif flag == "-Xptxas":
             yield from (f"--ptxas-options={option}" for option in value.split(","))
-        elif flag in ("-Xcompiler", "--compiler-options"):
+        elif flag == "-Xcompiler":
             # nvcc preprocesses device code with g++ too, so some of g++'s flags change it.
             words = " ".join(_listed(value))
             yield from (f + rest for f, rest in re.findall(_FOR_THE_PREPROCESSOR, words))
         elif _KEPT.fullmatch(flag):
             yield f"{flag}={value}"
+        elif not (value or _FOR_NVCC_ALONE.fullmatch(flag)):
+            yield from written
 
 
 def _listed(value: str) -> list[str]:
-    """nvcc splits a value at each comma that is neither escaped nor quoted."""
+    """Split a value as nvcc does, at each comma that is neither escaped nor quoted."""
     return [item.replace("\\,", ",") for item in re.findall(r'(?:\\.|"[^"]*"|[^,])+', value)]
 
 
 def _pre_included(unit: Unit, tracker: InputTracker) -> Iterator[str]:
-    for flag, name in _split(unit):
-        if name and flag in ("-include", "--pre-include"):
+    for flag, name, _ in tokenize(unit.arguments):
+        if name and flag == "-include":
             found = tracker.look_for(Lookup(name, "" if ref_of(name) else "src"))
             if found is None:
                 raise StepError(Failure("header", f"cannot find {name}", name, tracker.inputs))

@@ -14,7 +14,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
 
 def load(path: str) -> ctypes.CDLL:
-    """NVRTC opens its built-in headers by soname, which in a wheel is on no search path."""
+    """Load NVRTC, after its builtins library, which in a wheel is on no search path."""
     folder = glob.escape(os.path.dirname(os.path.realpath(path)))
     for builtins in glob.glob(f"{folder}/libnvrtc-builtins.so.{path.rpartition('.')[2]}.*"):
         ctypes.CDLL(builtins)
@@ -28,7 +28,7 @@ def describe(nvrtc: ctypes.CDLL) -> None:
     nvrtc.nvrtcGetSupportedArchs(numbers)
     for number in numbers:
         for suffix in ("", "a", "f"):
-            # It lists no suffixes, so ask whether it gets past its options to the source.
+            # NVRTC lists no suffixes. It supports one if it gets as far as the #error.
             options = [f"-arch=sm_{number}{suffix}"]
             if not suffix or b"#error" in compile_text(nvrtc, "#error", options)[1]:
                 print(f"'sm_{number}{suffix}'")
@@ -40,7 +40,7 @@ def describe(nvrtc: ctypes.CDLL) -> None:
 def compile_text(
     nvrtc: ctypes.CDLL, text: str, options: list[str]
 ) -> tuple[c_void_p | None, bytes]:
-    """The program, or None if it does not compile, and the compiler's messages."""
+    """Return the program, or None if it does not compile, and the compiler's messages."""
     program = c_void_p()
     nvrtc.nvrtcCreateProgram(byref(program), os.fsencode(text), b"unit.cu", 0, None, None)
     words = (c_char_p * len(options))(*map(os.fsencode, options))

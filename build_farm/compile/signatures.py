@@ -1,7 +1,7 @@
-"""Kernels' parameters as they were compiled, and whether a manifest declares them truly.
+"""Read the parameter types of compiled kernels, and check them against a manifest.
 
-PTX has each parameter's size. It calls a pointer a 64-bit integer, so the C++ types are taken from
-the launch stubs that nvcc writes. NVRTC writes none, and there a parameter's use has to tell.
+PTX gives each parameter's size, but shows a pointer as a 64-bit integer. So the C++ types come
+from the launch stubs that nvcc writes. NVRTC writes none, so there we look at how it is used.
 """
 
 import ctypes
@@ -15,8 +15,8 @@ from kernelpkg.model import user_toml
 from kernelpkg.model.codec import Json
 from kernelpkg.model.signature import TYPE_CODES, Signature, format_signature
 
-# A compiled parameter is one of the manifest's types, or one of these.
-_UNSURE = {
+# Compiled types that are ambiguous, with the manifest types that each may be.
+_AMBIGUOUS = {
     "i8": ("bool",),
     "b32": ("i32", "u32", "f32"),
     "b64": ("i64", "u64", "f64", "ptr"),
@@ -40,9 +40,9 @@ _SAME_BITS = ({"i32", "u32"}, {"i64", "u64"})
 
 
 def read_kernels(ptx: str, stubs: str = "") -> dict[str, list[str]]:
-    """The parameter types of each kernel, by its symbol."""
+    """Return the parameter types of each kernel, by its symbol."""
     entries = _ENTRY.findall(ptx)
-    # A stub that has an entry of its own is a C++ overload, and says nothing of the C kernel.
+    # A stub whose mangled name is a kernel too belongs to a C++ overload, not to the C kernel.
     mangled = set(re.findall(r"__device_stub_(_Z\w+)\(", stubs)) - {name for name, *_ in entries}
     kernels = {}
     for name, params, body in entries:
@@ -56,7 +56,7 @@ def read_kernels(ptx: str, stubs: str = "") -> dict[str, list[str]]:
 
 
 def place_kernels(declared: Mapping[str, Signature], cubins: Mapping[str, Json]) -> dict[str, str]:
-    """The cubin that holds each declared kernel. `cubins` has the kernels of each."""
+    """Return the cubin that holds each declared kernel. Raise if its signature differs."""
     places = {}
     for name, signature in declared.items():
         files = [file for file, kernels in cubins.items() if name in kernels]
@@ -72,8 +72,8 @@ def place_kernels(declared: Mapping[str, Signature], cubins: Mapping[str, Json])
 
 
 def declarable(compiled: str) -> str | None:
-    """The manifest's type for a compiled parameter, if it has one."""
-    return compiled if compiled in TYPE_CODES else _UNSURE.get(compiled, (None,))[0]
+    """Return the manifest's type for a compiled parameter, or None if there is none."""
+    return compiled if compiled in TYPE_CODES else _AMBIGUOUS.get(compiled, (None,))[0]
 
 
 def _check(name: str, signature: Signature, compiled: Sequence[str]) -> None:
@@ -94,7 +94,7 @@ def _check(name: str, signature: Signature, compiled: Sequence[str]) -> None:
 
 
 def _fits(declared: str, compiled: str) -> bool:
-    return declared in _UNSURE.get(compiled, (compiled,)) or {declared, compiled} in _SAME_BITS
+    return declared in _AMBIGUOUS.get(compiled, (compiled,)) or {declared, compiled} in _SAME_BITS
 
 
 def _not_compiled(name: str, symbols: list[str]) -> BuildError:
@@ -110,7 +110,7 @@ def _ptx_type(declaration: str, body: str) -> str:
     if not (match := _PARAM.search(declaration)):
         return "an unknown type"
     alignment, letter, bits, is_pointer, name, length = match.groups()
-    if length:  # a struct, which a number can stand for only if it is laid out as one
+    if length:  # a struct; it may be declared as a number of the same size and alignment
         is_number = alignment == length and int(length) in map(struct.calcsize, TYPE_CODES.values())
         return f"b{int(length) * 8}".replace("b8", "i8") if is_number else f"{length}-byte struct"
     if letter == "f":
@@ -128,10 +128,9 @@ def _cxx_type(text: str) -> str | None:
 
 
 def _parameters(symbol: str) -> list[str]:
-    """The types in a mangled name, in which typedefs are already resolved."""
-    if (demangle := _demangler()) is None or not (
-        text := demangle(symbol.encode(), None, None, None)
-    ):
+    """Return the parameter types in a mangled name, where typedefs are already resolved."""
+    demangle = _demangler()
+    if not demangle or not (text := demangle(symbol.encode(), None, None, None)):
         return []
     types, depth = [""], 0
     for character in text.decode().partition("(")[2][:-1]:

@@ -1,17 +1,15 @@
-"""Which arch a module is built for, and which flags cannot go with it. No I/O."""
+"""Decide which arch a module is built for, and refuse flags that conflict with it. No I/O."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from kernelpkg.errors import InputError
 from kernelpkg.model.arch import Arch, parse_arch
+from kernelpkg.model.flags import TO_GXX, Option, tokenize
 from kernelpkg.model.manifest import Manifest
 
-_ARCH_FLAG = re.compile(
-    r"(-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code)(?:=(.*))?"
-)
-_TO_GXX = re.compile(r"-Xcompiler|-Xpreprocessor|--compiler-options|-Wp")
-_TO_OTHERS = re.compile(r"-X\w+|--\w+-options|-[DU]")
+_ARCH_OPTIONS = ("-arch", "-code", "-gencode")
+# By pattern: what is wrong with a flag, and after the semicolon what to do.
 _REFUSED = {
     r"-m(arch|tune|cpu)=native": "depends on the machine that builds; name a CPU",
     r"-ccbin|--compiler-bindir|-B.*|-specs|-fuse-ld|--sysroot|-isysroot|-fplugin|-noprof": (
@@ -19,7 +17,7 @@ _REFUSED = {
     ),
     r"-o|--output-file|-odir|--output-directory|-keep(-dir)?|--keep(-dir)?|-objtemp|-c|-E|-S|-P"
     r"|-M(M|D|MD|F)?|--generate-\S*dependencies\S*|--?(ptx|cubin|fatbin|dryrun|run|lib|cuda)": (
-        "chooses the compiler's output, which kernelpkg does; remove it"
+        "chooses the compiler's output; remove it, since kernelpkg chooses that"
     ),
     r"-imacros|-fprofile-use|-fauto-profile|-iprefix|-iwithprefix\w*|--embed-dir": (
         "reads a file that a bundle cannot record; remove it"
@@ -28,11 +26,11 @@ _REFUSED = {
 
 
 class UnsupportedArchError(InputError):
-    """In a matrix, such a cell is skipped."""
+    """A module cannot be built for an arch. In a matrix, that cell is skipped."""
 
 
 def arch_for(manifest: Manifest, gpu: Arch) -> Arch:
-    """The arch to build for a host: its explicit suffix, or the closest that the module names."""
+    """Return the arch to build for `gpu`: itself if it has a suffix, else the module's closest."""
     if gpu.suffix or manifest.generated:
         return gpu
     for archs in (named_archs(manifest.flags), manifest.archs):
@@ -47,10 +45,10 @@ def arch_for(manifest: Manifest, gpu: Arch) -> Arch:
 
 
 def resolve_arch(manifest: Manifest, asked: Arch) -> Arch:
-    """The arch to record for a build that is asked for, or an error if the flags forbid it.
+    """Return the arch to record for a build of `asked`. Raise if the flags forbid that build.
 
-    A plain arch may be narrowed, as 9.0 to 9.0a, by a library's flags or by the generator that
-    wrote the manifest. An explicit suffix is never changed.
+    A library's flags, or a generated manifest, may narrow a plain arch, as from 9.0 to 9.0a.
+    An explicit suffix is never changed.
     """
     lists = (manifest.flags, *manifest.source_flags.values())
     for flags in (*lists, manifest.cxx_flags, manifest.link_flags):
@@ -80,7 +78,7 @@ def resolve_arch(manifest: Manifest, asked: Arch) -> Arch:
 
 
 def best_listed_arch(manifest: Manifest, asked: Arch) -> Arch:
-    """The best of the archs of a manifest that is good for those alone."""
+    """Return the best of the manifest's `archs` for `asked`. Raise if none fits."""
     fitting = [a for a in manifest.archs if (a == asked if asked.suffix else a.runs_on(asked))]
     if not fitting:
         raise UnsupportedArchError(
@@ -91,58 +89,46 @@ def best_listed_arch(manifest: Manifest, asked: Arch) -> Arch:
 
 
 def with_arch(flags: Sequence[str], arch: Arch) -> tuple[str, ...]:
-    """nvcc's flags for a settled arch."""
+    """Return `flags`, with a -gencode for `arch` if they name no arch."""
     if named_archs(flags):
         return tuple(flags)
     return (*flags, f"-gencode=arch={str(arch).replace('sm', 'compute')},code={arch}")
 
 
 def only_arch(flags: Sequence[str], arch: Arch) -> tuple[str, ...]:
-    """A cubin holds one arch's code and no PTX, however many its flags list."""
+    """Return `flags` with one -gencode only: a cubin holds one arch's code, and no PTX."""
     virtual = str(arch).replace("sm", "compute")
-    for _, value in _arch_options(flags):
+    for _, value, _ in _arch_options(flags):
         if match := re.match(rf"arch=(compute_\w+),.*\b{arch}\b", value):
             virtual = match[1]
-    kept = []
-    words = iter(flags)
-    for flag in words:
-        if not (match := _ARCH_FLAG.fullmatch(flag)):
-            kept.append(flag)
-        elif not match[2]:
-            next(words, None)
+    kept = (word for o in tokenize(flags) if o.name not in _ARCH_OPTIONS for word in o.words)
     return (*kept, f"-gencode=arch={virtual},code={arch}")
 
 
 def needs_device_link(flags: Sequence[str]) -> bool:
-    pattern = r"(?:^| )(?:(?:-rdc|--relocatable-device-code)[= ]true|-dc|--device-c)(?: |$)"
-    return bool(re.search(pattern, " ".join(flags)))
+    return any(o.name == "-dc" or (o.name, o.value) == ("-rdc", "true") for o in tokenize(flags))
 
 
 def arch_flags(flags: Sequence[str]) -> list[str]:
-    return [f"{name}={value}" for name, value in _arch_options(flags)]
+    return [f"{name}={value}" for name, value, _ in _arch_options(flags)]
 
 
 def _covers(code: Arch, target: Arch) -> bool:
-    """Whether `code` runs on every GPU that a bundle for `target` is offered to."""
+    """Return True if `code` runs on every GPU that may get a bundle built for `target`."""
     return code.runs_on(target) and (code.suffix != "a" or target.suffix == "a")
 
 
-def _arch_options(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
-    words = iter(flags)
-    for flag in words:
-        if match := _ARCH_FLAG.fullmatch(flag):
-            yield match[1], match[2] or next(words, "")
-        elif _TO_OTHERS.fullmatch(flag):
-            next(words, None)
+def _arch_options(flags: Sequence[str]) -> list[Option]:
+    return [option for option in tokenize(flags) if option.name in _ARCH_OPTIONS]
 
 
 def named_archs(flags: Sequence[str]) -> list[Arch]:
-    """The archs that flags ask for: of machine code where there is any, and else of PTX."""
+    """Return the archs in `flags`: each option's machine code, or its PTX if it has none."""
     found: list[Arch] = []
-    options = list(_arch_options(flags))
-    virtual = [value for name, value in options if "arch" in name]
-    if virtual and any(name in ("-code", "--gpu-code") for name, _ in options):
-        options = [(n, f"{virtual[-1]},{v}") for n, v in options if "arch" not in n]  # one -gencode
+    options = [(name, value) for name, value, _ in _arch_options(flags)]
+    virtual = [value for name, value in options if name == "-arch"]
+    if virtual and "-code" in dict(options):  # together, -arch and -code act as one -gencode
+        options = [(name, f"{virtual[-1]},{value}") for name, value in options if name != "-arch"]
     for name, value in options:
         code = re.findall(r"(?:sm|lto)_(\w+)", value) or re.findall(r"compute_(\w+)", value)[-1:]
         if not code:
@@ -151,19 +137,18 @@ def named_archs(flags: Sequence[str]) -> list[Arch]:
                 "remove it, and list the archs under `archs`",
             )
         for arch in map(parse_arch, code):
-            # Code that is compiled from compute_90a is bound to 9.0, whatever `code` says.
+            # Code that is compiled from compute_90a runs only on 9.0, whatever `code` says.
             specific = f"compute_{arch.major}{arch.minor}a" in value
             found.append(arch._replace(suffix="a") if specific else arch)
     return list(dict.fromkeys(found))
 
 
 def _check_allowed(flags: Sequence[str]) -> None:
-    for previous, flag in zip(("", *flags), flags, strict=False):
-        if not flag.isprintable():
+    for option in tokenize(flags):
+        if not (flag := " ".join(option.words)).isprintable():
             raise InputError(f"the flag {flag!r} holds a control character", "remove it")
-        words = [] if _TO_OTHERS.fullmatch(previous) else [flag]
-        if _TO_GXX.match(flag) or _TO_GXX.fullmatch(previous):
-            words = re.split(r"[, ]|(?<=[a-z])=(?=-)", flag)
+        for_gxx = flag.startswith((*TO_GXX, "-Wp"))
+        words = re.split(r"[, ]|(?<=[a-z])=(?=-)", flag) if for_gxx else option.words[:1]
         for pattern, reason in _REFUSED.items():
             if any(re.fullmatch(rf"(?:{pattern})(?:=.*)?", word) for word in words):
                 problem, _, remedy = reason.partition("; ")

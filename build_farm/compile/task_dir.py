@@ -1,7 +1,7 @@
-"""The private folder in which one task runs its programs.
+"""Run one task's programs in a private folder.
 
-Compilers reach everything by links with fixed names, so no path of this machine gets into a
-command line or into their output:
+Compilers reach every file through symlinks with fixed names, so that no path of this machine
+gets into their command lines or their output:
 
     src           the module's own folder
     roots/NAME    each other root
@@ -14,7 +14,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -27,12 +27,12 @@ from kernelpkg.files import writing_to
 from kernelpkg.model import refs
 from kernelpkg.model.limits import MIB
 
-# The folder that preprocessed text claims to be from. It does not exist, so ptxas finds no file
-# times to record in line tables.
+# Preprocessed text names its files as if they were in this folder. It does not exist, so ptxas
+# finds no file times to record in line tables.
 FAKE_ROOT = "/kernelpkg/"
 
-# The shell's stdin is a pipe that only the builder can write. It ends when the builder does, by
-# whatever means, and the whole process group is then killed.
+# Runs the command in $1, with `kill_pipe` as the shell's stdin. When that pipe closes, as it does
+# however the builder ends, the command's whole process group is killed.
 _GUARD = """exec 3<&0 </dev/null
 (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &
 (eval "$1") 3<&-
@@ -49,19 +49,19 @@ class Usage(NamedTuple):
 class TaskResult(NamedTuple):
     value: Any
     failure: Failure | None
-    log: str
-    usage: Usage
+    log: str = ""
+    usage: Usage = Usage()
 
 
 class Task(Protocol):
-    """A value that can be pickled, and so sent to any machine that has its toolchain."""
+    """One step of a build. It can be pickled, and so run on any machine with its toolchain."""
 
     def run(self, task_dir: "TaskDir") -> Any: ...
 
 
 @contextmanager
 def kill_pipe() -> Iterator[int]:
-    """A pipe for `perform`. No program that was given it outlives this block, or this process."""
+    """Yield a pipe for `run_task`. Its programs are killed when this block or process ends."""
     read_end, write_end = os.pipe()
     with open(read_end, "rb"), open(write_end, "wb"):
         yield read_end
@@ -86,7 +86,7 @@ def run_task(
 def run_in_worker(
     task: Task, toolchain: Toolchain, roots: refs.Roots, top: Path
 ) -> TaskResult | KernelpkgError:
-    """For another process than the builder. An error is returned, so that no traceback wraps it."""
+    """Run a task outside the builder's process. Return any error, so no traceback wraps it."""
     try:
         with kill_pipe() as kill_fd:
             return run_task(task, toolchain, roots, top, kill_fd)
@@ -95,16 +95,16 @@ def run_in_worker(
 
 
 def link_to(ref: str) -> str:
-    """The path by which a compiler reaches `ref`."""
-    return refs.locate(ref, _Links())
+    """Return the path of `ref` inside a task's folder."""
+    return refs.locate(ref, _root_links([refs.split(ref)[0] or refs.OWN]))
 
 
 def expand(flag: str) -> str:
-    return refs.expand(flag, _Links())
+    return refs.expand(flag, _root_links(refs.roots_in(flag)))
 
 
 def ref_of(path: str) -> str | None:
-    """The inverse of `link_to`, for a path that goes through a root's link."""
+    """Return the ref of a path inside a task's folder, or None if it is under no root."""
     match path.split("/", 2):
         case "src", *rest:
             return refs.tidy("/".join([".", *rest]))
@@ -114,7 +114,7 @@ def ref_of(path: str) -> str | None:
 
 
 def with_real_paths(text: str, roots: refs.Roots, toolchain: Toolchain) -> str:
-    """A compiler's messages, with paths that a person can open."""
+    """Return a compiler's messages with each link replaced by a path that the user can open."""
     folders = _folders(roots, toolchain)
     text = _LINKED.sub(lambda m: f"{folders[m[1]]}/" if m[1] in folders else m[0], text)
     return text.replace(f"{FAKE_ROOT}/", "/")
@@ -137,14 +137,14 @@ class TaskDir:
             (folder / "src").mkdir()
 
     def locate(self, path: str) -> str:
-        """A path as a compiler spells it, without the link, and so alike for every task."""
+        """Return a compiler's path with its link resolved, which is the same in every task."""
         parts = path.split("/")
         depth = 1 if parts[0] == "src" else 2
         target = self.links.get("/".join(parts[:depth]))
         return "/".join([target, *parts[depth:]]) if target else os.path.join(self.folder, path)
 
     def run(self, command: str, cwd: str | None = None) -> str:
-        """Run a shell command and return what it printed. If it fails, so does the task."""
+        """Run a shell command and return what it printed. Raise StepError if it fails."""
         toolchain = self.toolchain
         environment = clean_environment() | {"TMPDIR": "." if cwd is None else str(self.folder)}
         if toolchain.cxx:
@@ -157,7 +157,7 @@ class TaskDir:
                 stdin=self._kill_fd,
                 stdout=printed,
                 stderr=printed,
-                process_group=0,  # a session of its own would not inherit a low priority
+                process_group=0,  # not a new session, which would lose a low priority
             )
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = code = os.waitstatus_to_exitcode(status)
@@ -172,16 +172,10 @@ class TaskDir:
         return output
 
 
-class _Links(dict[str, str]):
-    """Every root's link, whatever its name."""
-
-    def __contains__(self, name: object) -> bool:
-        return True
-
-    def __missing__(self, name: str) -> str:
-        return "src" if name == refs.OWN else f"roots/{name}"
+def _root_links(names: Iterable[str]) -> dict[str, str]:
+    return {name: "src" if name == refs.OWN else f"roots/{name}" for name in names}
 
 
 def _folders(roots: refs.Roots, toolchain: Toolchain) -> dict[str, str]:
     tools = {f"tools/{name}": folder for name, folder in toolchain.headers.items()}
-    return tools | {_Links()[name]: folder for name, folder in roots.items()}
+    return tools | {link: roots[name] for name, link in _root_links(roots).items()}

@@ -1,7 +1,7 @@
-"""A private copy of all that a module's compilers could read: for patches, and for other machines.
+"""Copy every file that a module's compilers could read, to patch it or to send it to a node.
 
-The copy keeps the real layout, symlinks included, below some other folder. So `../` in an #include
-means there what it means here.
+The copy keeps the real layout, symlinks included, below another folder. So `../` in an #include
+finds the same file in the copy as in the original.
 """
 
 import os
@@ -23,7 +23,7 @@ _NEVER_INCLUDED = (".py", ".pyc", ".so", ".o", ".whl", ".log", ".md", ".cubin", 
 
 
 class Tree(NamedTuple):
-    """All paths are absolute, and have no symlink before their last segment."""
+    """The paths to copy. Each is absolute, and has no symlink before its last segment."""
 
     roots: Mapping[str, str]
     folders: frozenset[str]
@@ -31,7 +31,7 @@ class Tree(NamedTuple):
     files: frozenset[str]
 
     def create_copy(self, top: Path, content_of: Callable[[str], str]) -> dict[str, str]:
-        """Lay the tree out below `top`, with each file a link to its content. Gives the roots."""
+        """Create the tree below `top`, each file a symlink to its content. Return its roots."""
         for folder in sorted(self.folders):
             os.makedirs(f"{top}{folder}", exist_ok=True)
         for link, target in self.links.items():
@@ -49,9 +49,9 @@ EMPTY = Tree({}, frozenset(), {}, frozenset())
 
 
 class Collector:
-    """Grows one tree for any number of modules, whose files are then looked at only once.
+    """Collects one tree for any number of modules, and reads each file only once.
 
-    `skipped` is the cache, which may lie within a root.
+    `skipped` is the cache, which may lie within a root. `patched` overrides files by real path.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Collector:
         )
 
     def add_module(self, sources: Sources) -> None:
-        """The search folders, the sources' folders, and whatever their files reach by `../`."""
+        """Add the search folders, the sources' folders, and all that they include by `../`."""
         manifest = sources.manifest
         search = list(map(sources.locate, (*manifest.include_dirs, *manifest.system_include_dirs)))
         beside = [sources.locate(refs.parent(ref)) for ref in manifest.sources]
@@ -91,7 +91,7 @@ class Collector:
         self._follow_includes(search, scan_flags(flags))
 
     def add(self, path: str) -> str | None:
-        """Add a file or a folder, with all that leads to it. Gives its real path, if it exists."""
+        """Add a file or folder with its parents. Return its real path, or None if missing."""
         if path not in self._resolved:
             parent, name = os.path.split(path)
             folder = self.add(parent)

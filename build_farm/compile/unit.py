@@ -1,4 +1,4 @@
-"""A compilation unit: one source with its flags, and what each stage makes of it."""
+"""A unit (one source with its flags), and the results of preprocessing and compiling it."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from kernelpkg.model.identity import Inputs
 from kernelpkg.model.manifest import Manifest
 
 _HOST_SUFFIXES = (".cc", ".cpp", ".cxx")
-# The same machine code, packed a little less tightly: `size` can take a sixth of a unit's time.
+# `balance` gives the same machine code, a little larger. `size` can take a sixth of a unit's time.
 _QUICKER = {"--compress-mode=size": "--compress-mode=balance"}
 
 
@@ -34,7 +34,7 @@ class Unit(NamedTuple):
 
     @property
     def seed(self) -> str:
-        """Keeps the private symbols of two sources apart, as their paths would."""
+        """A hash that keeps the private symbols of two sources apart, in place of their paths."""
         return codec.digest_of(self.source)[:16]
 
     @property
@@ -43,12 +43,12 @@ class Unit(NamedTuple):
 
     @property
     def search(self) -> tuple[list[str], list[str]]:
-        """The plain and the system folders, as they are on a bench."""
+        """The plain and the system search folders, as paths inside a task's folder."""
         return list(map(link_to, self.include_dirs)), list(map(link_to, self.system_include_dirs))
 
 
 class Scan(NamedTuple):
-    """A preprocessed unit. `key` names the code that `compile` will give."""
+    """A preprocessed unit. The `compile` task gives its code, which is cached under `key`."""
 
     inputs: Inputs
     key: str
@@ -58,7 +58,7 @@ class Scan(NamedTuple):
 
 
 class Code(NamedTuple):
-    """A cubin or an object file. For a cubin, `kernels` has each one's parameters as compiled."""
+    """A cubin or an object file. For a cubin, `kernels` has each kernel's parameter types."""
 
     image: bytes
     kernels: Json

@@ -1,6 +1,6 @@
-"""What one build leaves for the next. All of it is optional, and gc may delete it at any moment.
+"""Keep what one build can reuse from another. All of it is optional: gc may delete it any time.
 
-units/UNIT.scans/ID    what a unit read once, and the key of the code that came of it
+units/UNIT.scans/ID    the inputs that a unit once read, and the key of the resulting code
 units/KEY.code         compiled code, by the hash of its preprocessed text and its commands
 failures/CELL          a compile error, and the inputs that cause it
 logs/NAME.log          all that the compilers of a cell printed
@@ -25,7 +25,7 @@ from kernelpkg.sources.local import Sources
 
 T = TypeVar("T")
 
-_SCANS_KEPT = 8  # of one unit, for as many versions of its headers
+_SCANS_KEPT = 8  # for each unit: one for each recent version of its headers
 
 
 class UnitCache:
@@ -33,7 +33,7 @@ class UnitCache:
         self._top = cache.writable
 
     def scan(self, unit: str, view: Sources) -> Scan | None:
-        """A scan of this unit that read what `view` holds now."""
+        """Return a saved scan of this unit whose inputs match the files in `view`."""
 
         def read(document: Json) -> Scan:
             key = check_digest(expect(document["key"], str))
@@ -64,12 +64,12 @@ class UnitCache:
         _save(self._top / "units" / f"{key}.code", {"kernels": code.kernels}, code.image)
 
     def failure(self, cell: str, sources: Sources, toolchain: Toolchain) -> BuildError | None:
-        """The error that building this cell would give again."""
+        """Return the saved error of this cell, if building it would fail the same way again."""
 
         def read(document: Json) -> BuildError | None:
             if sources.differences(Inputs.from_json(document["inputs"])):
                 return None
-            if document["missing"] and toolchain.has_header(expect(document["missing"], str)):
+            if document["missing"] and toolchain.find_header(expect(document["missing"], str)):
                 return None
             return BuildError(expect(document["message"], str), expect(document["hint"], str))
 
@@ -92,7 +92,7 @@ class UnitCache:
         return path
 
     def _scans(self, unit: str) -> list[Path]:
-        """Newest first."""
+        """Return the files of a unit's saved scans, newest first."""
         folder = self._top / "units" / f"{unit}.scans"
         paths = [folder / name for name in list_folder(folder) if not name.startswith(".")]
         try:
@@ -102,7 +102,7 @@ class UnitCache:
 
 
 def _save(path: Path, document: Json, payload: bytes = b"") -> None:
-    """A line with a hash of all the rest, so that damage is a miss and never a wrong binary."""
+    """Write a record with a checksum, so that damage gives a miss and never a wrong binary."""
     line = codec.encode(document)
     with suppress(OSError):
         write_atomically(path, b"%s %s\n%s" % (_checksum(line, payload), line, payload))
@@ -116,11 +116,9 @@ def _load(path: Path, read: Callable[[Json], T]) -> T | None:
 
 
 def _decode(header: bytes, read: Callable[[Json], T], payload: bytes = b"") -> T | None:
-    checksum, _, line = header.partition(b" ")
+    stored, _, line = header.partition(b" ")
     try:
-        return (
-            codec.decode(line, "a record", read) if checksum == _checksum(line, payload) else None
-        )
+        return codec.decode(line, "a record", read) if stored == _checksum(line, payload) else None
     except FormatError:
         return None
 

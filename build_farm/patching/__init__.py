@@ -1,1 +1,1 @@
-"""Applying a manifest's patches to a private copy of its sources."""
+"""Apply a manifest's patches, without changing its sources."""

@@ -1,4 +1,4 @@
-"""Unified diffs: reading them, and deciding hunk by hunk what becomes of each. No I/O."""
+"""Parse unified diffs, and apply them hunk by hunk. No I/O."""
 
 import codecs
 import os
@@ -12,11 +12,12 @@ HunkState = Literal["applied", "already in the source", "conflicts"]
 
 _HUNK = re.compile(rb"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _UNSUPPORTED = (b"GIT binary patch", b"Binary files ", b"rename from ", b"copy from ")
+_SIDES: dict[bytes, HunkState] = {b"-": "applied", b"+": "already in the source"}
 _REMAKE = "make it with `git diff --no-renames` or `diff -u`, from text files"
 
 
 class Hunk(NamedTuple):
-    """Each line is a mark, which is a space, - or +, and the text with its line ending."""
+    """Each of `lines` is a space, - or +, followed by the text and its line ending."""
 
     start: int  # counted from 0, in the file before the patch
     lines: tuple[bytes, ...]
@@ -33,13 +34,13 @@ class FileDiff(NamedTuple):
     hunks: tuple[Hunk, ...]
 
 
-class Verdict(NamedTuple):
+class Placement(NamedTuple):
     state: HunkState
     line: int
 
 
 def parse_diff(data: bytes) -> list[FileDiff]:
-    """Text around the diffs, such as a commit message, is passed over."""
+    """Return the diff of each file. Ignore the text around them, such as a commit message."""
     lines = _lines(data.removeprefix(codecs.BOM_UTF8))
     diffs: list[FileDiff] = []
     at = 0
@@ -58,7 +59,7 @@ def parse_diff(data: bytes) -> list[FileDiff]:
             hunk, at = _read_hunk(lines, at)
             hunks.append(hunk)
         stray = lines[at] if at < len(lines) and not _starts_file(lines, at) else b""
-        if stray.startswith((b"+", b"-")) and stray.strip() != b"--":  # git ends a mail so
+        if stray.startswith((b"+", b"-")) and stray.strip() != b"--":  # `--` ends a git mail
             raise InputError(f"the hunk before line {at + 1} has the wrong length", _REMAKE)
         old, new = (
             _path(name, is_empty=not any(hunk.side(mark) for hunk in hunks))
@@ -71,8 +72,8 @@ def parse_diff(data: bytes) -> list[FileDiff]:
     return diffs
 
 
-def apply_diff(diff: FileDiff, content: bytes | None) -> tuple[bytes | None, list[Verdict]]:
-    """The new content, where None is no file, and a verdict on each hunk.
+def apply_diff(diff: FileDiff, content: bytes | None) -> tuple[bytes | None, list[Placement]]:
+    """Return the new content (None for no file), and each hunk's state and line.
 
     A hunk may have moved, but all of its context must match: there is no fuzz.
     """
@@ -82,41 +83,37 @@ def apply_diff(diff: FileDiff, content: bytes | None) -> tuple[bytes | None, lis
             for absent, mark in ((diff.creates, b"-"), (diff.deletes, b"+"))
         )
         if _same(content, after):
-            return content, [Verdict("already in the source", 1)]
-        return after, [Verdict("applied" if _same(content, before) else "conflicts", 1)]
+            return content, [Placement("already in the source", 1)]
+        return after, [Placement("applied" if _same(content, before) else "conflicts", 1)]
     if content is None:
-        return None, [Verdict("conflicts", hunk.start + 1) for hunk in diff.hunks]
+        return None, [Placement("conflicts", hunk.start + 1) for hunk in diff.hunks]
 
     lines = _lines(content)
-    verdicts = []
+    placements = []
     shift = floor = 0
     for hunk in diff.hunks:
         state, at = _place(hunk, lines, hunk.start + shift, floor)
-        verdicts.append(Verdict(state, at + 1))
+        placements.append(Placement(state, at + 1))
         if state != "conflicts":
             old, new = len(hunk.side(b"-")), len(hunk.side(b"+"))
             if state == "applied":
                 lines[at : at + old] = _rewrite(hunk, lines[at : at + old], _ending(content))
             shift, floor = at + new - old - hunk.start, at + new - _context(hunk.lines[::-1])
-    return b"".join(lines), verdicts
+    return b"".join(lines), placements
 
 
 def _place(hunk: Hunk, lines: list[bytes], expected: int, floor: int) -> tuple[HunkState, int]:
-    """Where the text from before the hunk, or else from after it, is nearest to `expected`."""
+    """Find the hunk's old or new text nearest to line `expected`. Return its state and line."""
     bare = list(map(_bare, lines))
     # With less context on one side than on the other, the hunk was made at that end of its file.
     leading, trailing = _context(hunk.lines), _context(hunk.lines[::-1])
     found: list[tuple[int, int, HunkState]] = []
-    sides: tuple[tuple[bytes, HunkState], ...] = (
-        (b"-", "applied"),
-        (b"+", "already in the source"),
-    )
-    for mark, state in sides:
+    for mark, state in _SIDES.items():
         wanted = list(map(_bare, hunk.side(mark)))
         last = len(lines) - len(wanted)
         starts: Sequence[int] = range(floor, last + 1)
         if mark == b"+" and not wanted:
-            starts = ()  # nothing, which would match anywhere
+            starts = ()  # empty text would match anywhere
         elif trailing < leading:
             starts = starts[-1:]
         elif leading < trailing and hunk.start == 0:
@@ -131,12 +128,12 @@ def _place(hunk: Hunk, lines: list[bytes], expected: int, floor: int) -> tuple[H
         s for s, size, other in found if other == "applied" and not s - length < at < s + size
     )
     if state != "applied" and at != expected and next(elsewhere, None) is not None:
-        return "conflicts", at  # the fix may be in a twin of the code that needs it
+        return "conflicts", at  # the new text may be in a copy of the code that needs it
     return state, at
 
 
 def _rewrite(hunk: Hunk, old: list[bytes], ending: bytes) -> Iterator[bytes]:
-    """Kept lines stay as the file has them, and new ones take its line ending."""
+    """Yield the patched lines. Context stays as in the file, and new lines get its line ending."""
     remaining = iter(old)
     for line in hunk.lines:
         if line.startswith(b"+"):
@@ -157,7 +154,7 @@ def _read_hunk(lines: list[bytes], at: int) -> tuple[Hunk, int]:
         if line.startswith(b"\\") and body:  # "\ No newline at end of file"
             body[-1] = _bare(body[-1])
         else:
-            line = line if _bare(line) else b" " + line  # an editor took the trailing space
+            line = line if _bare(line) else b" " + line  # an editor stripped the space
             old, new = old - (line[:1] != b"+"), new - (line[:1] != b"-")
             if line[:1] not in b" +-" or min(old, new) < 0:
                 raise InputError(f"the hunk at line {first} has the wrong length", _REMAKE)

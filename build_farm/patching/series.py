@@ -1,4 +1,4 @@
-"""A manifest's patches, applied in order to its files in memory."""
+"""Apply a manifest's patches, in order, to its files in memory."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -29,26 +29,12 @@ class HunkResult(NamedTuple):
 
 
 class Patched(NamedTuple):
-    """`contents` is by real path, with None for a file that was deleted.
-
-    `inputs` has the files that decided the result, as they are before any patch.
-    """
-
-    contents: Mapping[str, bytes | None]
-    inputs: Inputs
+    contents: Mapping[str, bytes | None]  # by real path; None for a deleted file
+    inputs: Inputs  # the files that decided the result, as they are before any patch
     hunks: tuple[HunkResult, ...]
 
-    def check(self) -> None:
-        if conflicts := sum(hunk.state == "conflicts" for hunk in self.hunks):
-            raise BuildError(
-                f"its patches do not apply: {conflicts} of {len(self.hunks)} hunks in conflict"
-                + "".join(f"\n  {hunk}" for hunk in self.hunks),
-                "rebase the hunks that conflict, or correct their files' paths; "
-                "drop those that are already in the source",
-            )
-
     def to_json(self, sources: Sources) -> list[Json]:
-        """For a bundle's record. A patch is known by its hash: its name is not in the identity."""
+        """Return the list for bundle.json. It names a patch by its hash, as the recipe does."""
         return [
             {
                 "sha256": sources.digests[patch],
@@ -63,12 +49,22 @@ class Patched(NamedTuple):
 
 
 def apply_patches(sources: Sources) -> Patched:
+    """Return the patched files. Raise if any hunk conflicts."""
     series = _Series(sources)
     hunks = tuple(hunk for patch in sources.manifest.patches for hunk in series.apply(patch))
-    absent = tuple(
-        Absent((refs.parent(r),), (r.rpartition("/")[2],)) for r in sorted(series.absent)
-    )
+    if conflicts := sum(hunk.state == "conflicts" for hunk in hunks):
+        raise BuildError(
+            f"its patches do not apply: {conflicts} of {len(hunks)} hunks in conflict"
+            + "".join(f"\n  {hunk}" for hunk in hunks),
+            "rebase the hunks that conflict, or correct their files' paths; "
+            "drop those that are already in the source",
+        )
+    absent = tuple(map(absent_file, sorted(series.absent)))
     return Patched(series.contents, Inputs(series.files, absent), hunks)
+
+
+def absent_file(ref: str) -> Absent:
+    return Absent((refs.parent(ref),), (ref.rpartition("/")[2],))
 
 
 class _Series:
@@ -89,15 +85,15 @@ class _Series:
         except InputError as error:
             raise InputError(f"{path}: {error.message}", error.hint) from None
         for diff, ref in zip(diffs, targets, strict=True):
-            content, verdicts = apply_diff(diff, self._read(ref))
+            content, placements = apply_diff(diff, self._read(ref))
             self.contents[os.path.realpath(self.sources.locate(ref))] = content
-            for number, verdict in enumerate(verdicts, 1):
-                yield HunkResult(patch, ref, number, verdict.line, verdict.state)
+            for number, placed in enumerate(placements, 1):
+                yield HunkResult(patch, ref, number, placed.line, placed.state)
 
     def _find_targets(self, diffs: list[FileDiff]) -> list[str]:
-        """Take the first folder in which a file that the patch changes exists, as -p1 or -p0.
+        """Return the ref that each diff changes, from the first folder that has one of them.
 
-        Failing those, more of each path is stripped, for a patch from further up a repository.
+        Try -p1 and -p0. Then strip more of each path, for a patch made further up a repository.
         """
         sides = [refs.tidy(d.path) for d in diffs], [refs.tidy(d.old_path) for d in diffs]
         if bad := [p for p in sides[0] if not _is_relative(p)]:
@@ -109,7 +105,7 @@ class _Series:
         for base, depth in places:
             spellings = filter(None, (_stripped(paths, depth, base) for paths in sides))
             if found := [t for t in spellings if any(map(self._is_there, diffs, t))]:
-                # Of `x` and `x.new`, the one to patch is the one that lacks the change.
+                # If both `x` and `x.new` exist, patch the one that lacks the change.
                 return next((t for t in found if any(map(self._changes, diffs, t))), found[0])
         top = self.sources.locate(refs.join(bases[0], sides[0][0].partition("/")[0]))
         depth = int(is_git or not os.path.isdir(top))
@@ -119,10 +115,10 @@ class _Series:
         return not diff.creates and self._read(ref) is not None
 
     def _changes(self, diff: FileDiff, ref: str) -> bool:
-        return any(verdict.state == "applied" for verdict in apply_diff(diff, self._read(ref))[1])
+        return any(placed.state == "applied" for placed in apply_diff(diff, self._read(ref))[1])
 
     def _read(self, ref: str) -> bytes | None:
-        """A file as the patches so far have left it."""
+        """Return a file's content after the patches so far, or None if it does not exist."""
         path = self.sources.locate(ref)
         original = read_users_file(Path(path), _LARGEST) if os.path.isfile(path) else None
         if original is None:
@@ -143,7 +139,7 @@ def _stripped(paths: list[str], depth: int, base: str) -> list[str] | None:
 
 
 def _bases(sources: Sources) -> list[str]:
-    """The module's own folder, and then each folder from a root down to what the manifest names."""
+    """Return where paths may start: the module's folder, then each on the way to its files."""
     manifest = sources.manifest
     bases = [refs.OWN] if refs.OWN in sources.roots else []
     named = (*map(refs.parent, manifest.sources), *manifest.include_dirs)

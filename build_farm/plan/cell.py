@@ -1,11 +1,13 @@
-"""A cell of the matrix, which is one module for one target, and what became of it."""
+"""A cell (one module for one target), its result, and where its bundle goes."""
 
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
 
 from build_farm.patching.series import HunkResult
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import BuildError, KernelpkgError
+from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json, target_to_json
 from kernelpkg.model.host import Host, Target
 from kernelpkg.sources.local import Sources
@@ -14,7 +16,7 @@ CellState = Literal["planned", "built", "cached", "published", "skipped", "faile
 
 
 class Cell(NamedTuple):
-    """A `files` module has no toolchain. `host` is set where the bundle is for that host."""
+    """A `files` module has no toolchain. If `host` is set, the bundle must run there."""
 
     sources: Sources
     target: Target
@@ -50,7 +52,7 @@ class CellResult(NamedTuple):
     hunks: tuple[HunkResult, ...] = ()
 
     def with_error(self, error: KernelpkgError) -> "CellResult":
-        """This result, with `error` as its reason, and as its error if it is a failure."""
+        """Return a copy with `error` as its reason, and also as its error if it failed."""
         named = BuildError(f"{self.name} {self.target}: {error.message}", error.hint)
         reason = error.message.partition("\n")[0]
         return self._replace(reason=reason, error=named if self.state == "failed" else None)
@@ -71,3 +73,11 @@ class CellResult(NamedTuple):
             "error": self.error and self.error.message,
             "hint": self.error and self.error.hint,
         }
+
+
+class Destination(Protocol):
+    def find(self, cell: Cell) -> CellResult | None:
+        """Return a result if the cell's bundle is there already."""
+
+    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
+        """Store `bundle`, whose files are in `staged`."""

@@ -1,14 +1,12 @@
-"""The matrix: which cells a build has, and which of them need no building."""
+"""Expand a matrix of modules, archs and CUDA releases into cells, and find those to build."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from build_farm.compile import targets
 from build_farm.compile.targets import UnsupportedArchError
-from build_farm.destinations import Destination
-from build_farm.plan.cell import Cell, CellResult, CellState
+from build_farm.plan.cell import Cell, CellResult, CellState, Destination
 from build_farm.toolchains.toolchain import Need, Toolchain, choose, first_release, why_not
 from kernelpkg.errors import BuildError, InputError, KernelpkgError
 from kernelpkg.model.arch import Arch, Cuda
@@ -20,13 +18,6 @@ from kernelpkg.sources.local import Sources
 class Shard(NamedTuple):
     number: int = 1
     total: int = 1
-
-    @staticmethod
-    def parse(text: str) -> "Shard":
-        match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", text)
-        if not match or not 1 <= int(match[1]) <= int(match[2]):
-            raise InputError(f"{text!r} is not a shard", "write I/N with I from 1 to N, as in 1/4")
-        return Shard(int(match[1]), int(match[2]))
 
 
 class Matrix(NamedTuple):
@@ -42,7 +33,7 @@ class Matrix(NamedTuple):
 
 
 class _Slot(NamedTuple):
-    """A place in the matrix, before any toolchain or generator is consulted."""
+    """A position in the matrix, before a toolchain is chosen or any sources are generated."""
 
     spec: Spec
     arch: Arch | None
@@ -54,7 +45,7 @@ class _Slot(NamedTuple):
 def make_plan(
     matrix: Matrix, toolchains: Sequence[Toolchain], destination: Destination
 ) -> list[Cell | CellResult]:
-    """A Cell for each that must be built, and a Result for each other one of this shard."""
+    """Return this shard's cells: a Cell for each to build, and a CellResult for each other one."""
     slots = [slot for spec in matrix.specs for slot in _slots(spec, matrix)]
     # A shard's cells depend on the matrix alone, never on a machine or on what is published.
     order = sorted(range(len(slots)), key=lambda n: (slots[n].spec.name, str(slots[n][1:3])))
@@ -81,7 +72,7 @@ def make_plan(
             continue
         cell, no_toolchain = filled
         identity = str(cell), spec.version, cell.sources.key, str(cell.sources.roots)
-        if identity not in planned:  # two archs may settle on one target
+        if identity not in planned:  # two archs may resolve to one target
             planned[identity] = _decide(cell, no_toolchain, destination)
     return list(planned.values())
 
@@ -101,7 +92,7 @@ def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
     if not (spec.sources or spec.provider):
         raise InputError(
             f"{spec} is a label, which has no sources to build",
-            "name its manifest, or fetch it with `kernelpkg download-kernels`",
+            f"name its manifest, or run `kernelpkg download-kernels {spec}`",
         )
     manifest = spec.sources.manifest if spec.sources else None
     if manifest and manifest.kind == "files":
@@ -117,7 +108,7 @@ def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
 def _cell(
     slot: _Slot, toolchains: Sequence[Toolchain], matrix: Matrix
 ) -> tuple[Cell, BuildError | None]:
-    """A cell that lacks its toolchain comes with that error, since it may be published already."""
+    """Return the slot's cell, and an error if it has no toolchain: it may be published anyway."""
     sources = slot.spec.sources
     if slot.arch is None or (sources and sources.manifest.kind == "files"):
         assert sources
@@ -125,7 +116,7 @@ def _cell(
     arch = slot.arch
     if sources:
         arch = targets.resolve_arch(sources.manifest, _asked(sources, slot))
-    # With no release asked for, take one that the machine's own GPU, or declared CUDA, can run.
+    # If no release was asked for, take one that suits this machine or KERNELPKG_CUDA.
     host = None if slot.cuda else slot.host or Host(arch, matrix.default_cuda)
     need = Need(sources.manifest.kind if sources else "library", arch, slot.cuda, host)
     toolchain = no_toolchain = None
@@ -161,7 +152,7 @@ def _generate(spec: Spec, arch: Arch, cuda: Cuda | None) -> Sources:
 
 
 def _reason_to_skip(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) -> str | None:
-    """Why a release that cannot build an arch is skipped: another of the matrix builds it."""
+    """Return a reason if this release cannot build the arch, and another in the matrix can."""
     if not (slot.cuda and need.arch):
         return None
     first = first_release(need.arch)
@@ -175,13 +166,11 @@ def _reason_to_skip(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) ->
     return None
 
 
-def _decide(
-    cell: Cell, no_toolchain: BuildError | None, destination: Destination
-) -> Cell | CellResult:
+def _decide(cell: Cell, error: BuildError | None, destination: Destination) -> Cell | CellResult:
     try:
-        return destination.find(cell) or (cell.failed(no_toolchain) if no_toolchain else cell)
-    except KernelpkgError as error:
-        return cell.failed(error)
+        return destination.find(cell) or (cell.failed(error) if error else cell)
+    except KernelpkgError as refusal:
+        return cell.failed(refusal)
 
 
 def _labelled(sources: Sources, label: str | None) -> Sources:

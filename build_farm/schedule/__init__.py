@@ -1,1 +1,1 @@
-"""Deciding which task runs where and when."""
+"""Decide which task runs where and when, and run it: on this machine, or on Ray."""

@@ -1,7 +1,7 @@
-"""One budget of CPUs and memory for all the background builds that share a cache.
+"""Share one budget of CPUs and memory among all the background builds that use a cache.
 
-Each task takes a numbered ticket, and runs once it fits beside those with earlier tickets. Tickets
-are heartbeats, so those of a dead or stopped process stop counting.
+Each task writes a numbered ticket file, and runs once it fits beside the tasks with earlier
+tickets. A ticket is a heartbeat file, so that of a dead or stopped process does not count.
 """
 
 import time
@@ -20,9 +20,7 @@ _POLL = 0.05
 
 
 @contextmanager
-def reserve_budget(
-    cache: Cache, budget: Resources, memory: int, abandoned: Event
-) -> Iterator[None]:
+def reserve_budget(cache: Cache, budget: Resources, memory: int, stop: Event) -> Iterator[None]:
     machine = process_id().partition("-")[0]  # several machines may share the cache
     with writing_to(cache.writable):
         folder = cache.folder("locks", f"budget-{machine}")
@@ -30,7 +28,7 @@ def reserve_budget(
         heartbeat.sign(ticket)
     try:
         with heartbeat.beating(ticket, cache.patience):
-            while not _fits(ticket, budget, cache.patience) and not abandoned.wait(_POLL):
+            while not _fits(ticket, budget, cache.patience) and not stop.wait(_POLL):
                 pass
             yield
     finally:

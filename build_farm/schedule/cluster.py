@@ -1,7 +1,7 @@
-"""The nodes of a Ray cluster, as the scheduler sees them.
+"""Run tasks on the nodes of a Ray cluster.
 
 The driver places every task itself, since only it knows the order and each unit's memory. Ray
-carries the task there, and keeps it from oversubscribing a cluster that others use too.
+sends the task to that node, and keeps it from overloading a cluster that others use too.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import Lock
@@ -22,7 +22,7 @@ import zstandard
 import kernelpkg
 from build_farm.compile.checkout import Checkout
 from build_farm.compile.failure import Failure
-from build_farm.compile.task_dir import TaskResult, Usage, run_in_worker
+from build_farm.compile.task_dir import TaskResult, run_in_worker
 from build_farm.compile.tree import EMPTY, Collector, Tree
 from build_farm.schedule import remote
 from build_farm.schedule.node import NodeLostError, Work
@@ -46,13 +46,13 @@ except ImportError as error:
 _START_SECONDS = 120
 _CLOSE_SECONDS = 10
 _TRIES = 3
-_CHECK = "check the address with `ray status --address ADDRESS`"
+_CHECK = "check the address, and that `ray status` works on the head node"
 _run = ray.remote(num_cpus=1, max_retries=0)(run_in_worker)
 _NodeAgent: Any = ray.remote(num_cpus=0)(remote.NodeAgent)
 
 
-class _Unpatched:
-    """The one tree of all the modules that have no patches."""
+class _SharedTree:
+    """One tree that holds the files of all the modules without patches."""
 
     def __init__(self, cache: Cache) -> None:
         self._collector = Collector(cache.writable)
@@ -68,26 +68,25 @@ class _Unpatched:
 
 
 class RayNode:
-    def __init__(self, about: dict[str, Any], unpatched: _Unpatched) -> None:
+    def __init__(self, about: dict[str, Any], shared: _SharedTree) -> None:
         self.name = f"{about['NodeManagerHostname']} ({about['NodeID'][:8]})"
         self._offered = about["Resources"]
         self._here = NodeAffinitySchedulingStrategy(about["NodeID"], soft=False)
         self._agent = _NodeAgent.options(scheduling_strategy=self._here).remote()
         self._opening = self._agent.open.remote()
-        self._unpatched = unpatched
+        self._shared = shared
         self._mirrored = EMPTY
         self._sent: set[str] = set()
         self._copied: WeakKeyDictionary[Checkout, Roots] = WeakKeyDictionary()
         self._copy_lock = asyncio.Lock()
 
     def join(self, jobs: int | None) -> str | None:
-        """Wait for the node to describe itself. Gives the reason if it cannot take part."""
+        """Wait for the node's toolchains and resources. Return the reason if it is unusable."""
         try:
-            release, self.toolchains, own, self._folder = ray.get(
-                self._opening, timeout=_START_SECONDS
-            )
+            about = ray.get(self._opening, timeout=_START_SECONDS)
         except RayError as error:
             return _last_line(error)
+        release, self.toolchains, own, self._folder = about
         if release != kernelpkg.__version__:
             return f"it has kernelpkg {release}, and the driver has {kernelpkg.__version__}"
         cpus = int(self._offered["CPU"])
@@ -102,9 +101,7 @@ class RayNode:
         try:
             result = await self._attempt(work)
         except OutOfMemoryError:
-            return TaskResult(
-                None, Failure("memory", "Ray's memory monitor killed it"), "", Usage()
-            )
+            return TaskResult(None, Failure("memory", "Ray's memory monitor killed it"))
         except RayTaskError as error:
             raise NodeLostError(_last_line(error)) from None
         except RayError:
@@ -116,7 +113,7 @@ class RayNode:
         return result
 
     async def _attempt(self, work: Work) -> TaskResult | KernelpkgError:
-        """A worker also dies when its node does. Another try tells the two apart."""
+        """Run a task. Retry if its worker dies, to tell a killed worker from a lost node."""
         usable = (toolchain for toolchain in self.toolchains if not toolchain.problem)
         toolchain = next(t for t in usable if t.identity == work.toolchain.identity)
         roots = await self._copy_sources(work.checkout) if work.checkout else {}
@@ -125,25 +122,24 @@ class RayNode:
             with suppress(WorkerCrashedError):
                 result: TaskResult = await task.remote(work.task, toolchain, roots, self._folder)
                 return result
-        return TaskResult(None, Failure("memory", "its Ray worker was killed"), "", Usage())
+        return TaskResult(None, Failure("memory", "its Ray worker was killed"))
 
     async def _copy_sources(self, checkout: Checkout) -> Roots:
-        """A patched module has a copy to itself. All others share one, which grows."""
+        """Send the node a module's files, and return their roots. Unpatched ones share a copy."""
         async with self._copy_lock:
             if checkout not in self._copied:
                 name, tree = unique_name(), checkout.tree
                 if tree is None:
-                    whole = await asyncio.to_thread(self._unpatched.including, checkout)
+                    whole = await asyncio.to_thread(self._shared.including, checkout)
                     name, tree, self._mirrored = "shared", whole.without(self._mirrored), whole
                 digests, new = await asyncio.to_thread(self._pack, tree, checkout)
-                self._copied[checkout] = await self._agent.create_copy.remote(
-                    name, tree, digests, new
-                )
+                roots = await self._agent.create_copy.remote(name, tree, digests, new)
+                self._copied[checkout] = roots
                 self._sent.update(new)
             return self._copied[checkout]
 
     def _pack(self, tree: Tree, checkout: Checkout) -> tuple[dict[str, str], dict[str, bytes]]:
-        """Each file's hash, and the contents that the node lacks."""
+        """Return each file's hash, and the compressed contents that the node lacks."""
         digests, new = {}, {}
         for path in tree.files:
             file = checkout.content_of(path)
@@ -158,17 +154,15 @@ class RayNode:
 
 
 @contextmanager
-def cluster_nodes(
-    address: str, jobs: int | None, settings: Settings
-) -> Iterator[Sequence[RayNode]]:
-    """The nodes that can build, those with the most CPUs first."""
+def cluster_nodes(address: str, jobs: int | None, settings: Settings) -> Iterator[list[RayNode]]:
+    """Connect to Ray, and yield the nodes that can build, those with the most CPUs first."""
     _check_reachable(address, settings)
     with _connected(address):
         with_cpus = (n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1)
-        nodes, unpatched = [], _Unpatched(Cache(settings))
-        for node in [RayNode(about, unpatched) for about in with_cpus]:
+        nodes, shared = [], _SharedTree(Cache(settings))
+        for node in [RayNode(about, shared) for about in with_cpus]:
             if reason := node.join(jobs):
-                log.warn(f"the node {node.name} takes no part: {reason}")
+                log.warn(f"the node {node.name} is not used: {reason}")
             else:
                 nodes.append(node)
         if not nodes:
@@ -185,7 +179,7 @@ def cluster_nodes(
 
 @contextmanager
 def _connected(address: str) -> Iterator[None]:
-    """Ray prints news of the cluster on stdout, which is for data, so that is stderr meanwhile."""
+    """Connect to Ray. Meanwhile send stdout to stderr, since Ray prints its notices there."""
     with ExitStack() as stack:
         stack.callback(os.close, stdout := os.dup(1))
         stack.callback(os.dup2, stdout, 1)
@@ -200,7 +194,7 @@ def _connected(address: str) -> Iterator[None]:
 
 
 def _check_reachable(address: str, settings: Settings) -> None:
-    """Ray itself would try a dead address for minutes, and for some would start a cluster."""
+    """Raise unless `address` answers. Ray would retry for minutes, or start a new cluster."""
     if settings.offline:
         raise InputError("--ray needs the network, and KERNELPKG_OFFLINE is set", "unset it")
     if address == "auto":
@@ -215,9 +209,8 @@ def _check_reachable(address: str, settings: Settings) -> None:
             f"{address!r} is not a Ray address", "give the head node's HOST:PORT, or auto"
         ) from None
     except OSError as error:
-        raise HostError(
-            f"cannot reach Ray at {address}: {error.strerror or error}", _CHECK
-        ) from None
+        reason = error.strerror or error
+        raise HostError(f"cannot reach Ray at {address}: {reason}", _CHECK) from None
 
 
 def _last_line(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""How long each unit took, and how much memory, when it was last compiled."""
+"""Remember how much time and memory each unit took when it was last compiled."""
 
 import re
 from contextlib import suppress
@@ -15,8 +15,8 @@ from kernelpkg.model.limits import MIB
 FILE_NAME = "times.json"
 
 _HEADROOM = 1.15
-# For a unit that was never compiled, from the size of its preprocessed text. Templates make both
-# grow faster than the text does.
+# To guess the cost of a new unit from the size of its preprocessed text. Because of templates,
+# the cost grows faster than the text.
 _SECONDS_PER_MIB_SQUARED = 0.5
 _MEMORY_PER_MIB = 400 * MIB
 _LEAST_MEMORY, _MOST_MEMORY = 256 * MIB, 4096 * MIB
@@ -28,17 +28,17 @@ class Cost(NamedTuple):
 
 
 class History:
-    """A unit is known by its module and source, so its cost outlives edits and version bumps."""
+    """Costs are filed by module and source name, so they survive edits and new versions."""
 
     def __init__(self, cache: Cache) -> None:
         self._path = cache.writable / FILE_NAME
         self._known = self._read()
         self._new: dict[str, dict[str, Cost]] = {}
-        # A generator writes the same few files for hundreds of modules.
+        # A generator writes the same few files for hundreds of modules, so the name is a clue.
         self._by_file_name = {_file_name(unit): costs for unit, costs in self._known.items()}
 
     def estimate(self, unit: str, target: str, size: int) -> Cost:
-        """Its cost for this target, or else the highest for any other, or else a guess."""
+        """Return the last cost for this target, or else the highest for another, or a guess."""
         if costs := self._known.get(unit):
             seconds, memory = costs.get(target) or max(costs.values())
             return Cost(seconds, int(memory * _HEADROOM))
@@ -53,7 +53,7 @@ class History:
         self._new.setdefault(unit, {})[target] = cost
 
     def save(self) -> None:
-        """Merged with what other builds have saved meanwhile."""
+        """Write the new costs, merged with those that other builds have saved meanwhile."""
         if self._new:
             units = self._read()
             for unit, costs in self._new.items():

@@ -1,9 +1,9 @@
-"""A machine that runs tasks. This one is the default; `cluster` has the others."""
+"""A node is a machine that runs tasks. This file has the local one, and `cluster` has Ray's."""
 
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from threading import Event
 from typing import NamedTuple, Protocol
 
@@ -20,11 +20,11 @@ _READERS_PER_PROCESS = 4
 
 
 class NodeLostError(Exception):
-    """The node is gone, through no fault of the task."""
+    """The node can run no more tasks. The task is not at fault, and can run elsewhere."""
 
 
 class Work(NamedTuple):
-    """`checkout` is None for a task that reads no sources."""
+    """A task with all that a node needs to run it. `checkout` is None if it reads no sources."""
 
     task: Task
     toolchain: Toolchain
@@ -41,9 +41,9 @@ class Node(Protocol):
 
 
 class LocalNode(ExitStack):
-    """When it is closed, every compiler is killed before its folder is removed.
+    """This machine. Closing it kills every compiler, and then removes their folders.
 
-    With `is_background`, tasks also keep to the budget that such builds share.
+    With `is_background`, tasks also wait for room in the budget that background builds share.
     """
 
     def __init__(
@@ -70,9 +70,8 @@ class LocalNode(ExitStack):
 
     async def run(self, work: Work) -> TaskResult:
         reads_sources = work.checkout is not None
-        pool = (
-            self._worker_pool() if reads_sources and self._reading >= _READERS_PER_PROCESS else None
-        )
+        is_busy = reads_sources and self._reading >= _READERS_PER_PROCESS
+        pool = self._worker_pool() if is_busy else None
         self._reading += reads_sources
         try:
             loop = asyncio.get_running_loop()
@@ -89,9 +88,6 @@ class LocalNode(ExitStack):
     def _run(self, work: Work, pool: WorkerPool | None) -> TaskResult:
         roots = work.checkout.view.roots if work.checkout else {}
         arguments = work.task, work.toolchain, roots, self._folder
-        with ExitStack() as stack:
-            if self._is_background:
-                stack.enter_context(
-                    reserve_budget(self._cache, self.resources, work.memory, self._closed)
-                )
+        budget = reserve_budget(self._cache, self.resources, work.memory, self._closed)
+        with budget if self._is_background else nullcontext():
             return (pool and pool.run(*arguments)) or run_task(*arguments, self._kill_fd)

@@ -1,10 +1,9 @@
-"""What runs on a node of a cluster. It shares no file system with the driver."""
+"""The Ray actor on each node of a cluster. It shares no file system with the driver."""
 
 import atexit
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 import zstandard
 
@@ -20,13 +19,6 @@ from kernelpkg.model.refs import Roots
 from kernelpkg.settings import load_settings
 
 
-class Description(NamedTuple):
-    release: str
-    toolchains: list[Toolchain]
-    resources: Resources
-    folder: Path
-
-
 class NodeAgent:
     """Holds a node's copy of the sources for as long as one build lasts."""
 
@@ -34,10 +26,11 @@ class NodeAgent:
         self._stack = ExitStack()
         atexit.register(self.close)
 
-    def open(self) -> Description:
+    def open(self) -> tuple[str, list[Toolchain], Resources, Path]:
+        """Return the node's kernelpkg release, toolchains, resources and working folder."""
         cache = Cache(load_settings())
         self._folder = self._stack.enter_context(scratch(cache))
-        return Description(kernelpkg.__version__, find_toolchains(cache), available(), self._folder)
+        return kernelpkg.__version__, find_toolchains(cache), available(), self._folder
 
     def create_copy(
         self, name: str, tree: Tree, digests: Mapping[str, str], new: Mapping[str, bytes]

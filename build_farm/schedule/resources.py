@@ -1,4 +1,4 @@
-"""The CPUs and the memory that this process may use, under cgroups v1 or v2."""
+"""Find the CPUs and the memory that this process may use, under cgroups v1 or v2."""
 
 import math
 import os
@@ -14,7 +14,7 @@ class Resources(NamedTuple):
 
 
 def available(top: Path = Path("/")) -> Resources:
-    """Memory is what is not in use now, counting the page cache as free."""
+    """Return the usable CPUs and the free memory. The page cache counts as free."""
     cpus = len(os.sched_getaffinity(0))
     memory = 1024 * (_number(top / "proc/meminfo", "MemAvailable:") or 1 << 40)
     for group in _cgroups(top):
@@ -29,7 +29,7 @@ def available(top: Path = Path("/")) -> Resources:
 
 
 def _cgroups(top: Path) -> Iterator[Path]:
-    """This process's groups and all above them: the tightest limit is the one that holds."""
+    """Yield this process's cgroups and all their parents, since each may set a limit."""
     for controllers, path in re.findall(
         r"^\d+:([^:]*):/(.*)", _text(top / "proc/self/cgroup"), re.M
     ):
@@ -38,7 +38,7 @@ def _cgroups(top: Path) -> Iterator[Path]:
 
 
 def _number(path: Path, after: str = "") -> int | None:
-    """The number that follows `after` at the start of a line. `max` and -1 are no limit."""
+    """Return the number that follows `after` at the start of a line. None for `max` or -1."""
     match = re.search(rf"^{after}{' +' if after else ''}(\d+)", _text(path), re.M)
     return int(match[1]) if match else None
 

@@ -1,4 +1,4 @@
-"""One queue for every task of a matrix: longest first, within each node's CPUs and memory."""
+"""Queue every task of a build, and start the longest first, within each node's CPUs and memory."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from kernelpkg import log
 from kernelpkg.errors import BuildError
 from kernelpkg.model.sizes import format_size
 
-_BATCH_SECONDS = 0.002  # lets all that one event makes ready join the queue before any of it starts
+_BATCH_SECONDS = 0.002  # jobs that become ready together are all queued before any starts
 
 
 class Stage(IntEnum):
@@ -33,21 +33,21 @@ class JobCancelledError(Exception):
 
 @dataclass(eq=False)
 class Job:
-    """`work` takes the memory granted. It is a function so that a waiting job holds little."""
+    """A queued task. `work(memory)` loads it, so that a waiting job takes little memory."""
 
     cell: str
     name: str
     stage: Stage
-    toolchain: str  # its identity
+    toolchain: str  # Toolchain.identity
     cost: Cost
     work: Callable[[int], Work]
     owner: object = None
     started: float = 0
-    most_beside: int = 0  # the most jobs that have shared its node
+    most_beside: int = 0  # the most other jobs that ran on its node at one time
 
 
 class Span(NamedTuple):
-    """One attempt at a job, for the trace. It outlives the job, so it holds none of its data."""
+    """One attempt at a job, for the trace. It does not refer to the job, which can be freed."""
 
     cell: str
     name: str
@@ -64,10 +64,10 @@ class Span(NamedTuple):
 class _NodeLoad:
     node: Node
     identities: frozenset[str]
-    running: dict[int, Job] = field(default_factory=dict)  # by lane
+    running: dict[int, Job] = field(default_factory=dict)  # by lane, a row of the trace
 
     def has_room(self, job: Job) -> bool:
-        """An empty node takes anything: an estimate must never be why a unit is not tried."""
+        """Return True if `job` fits. An idle node takes any job, as an estimate may be wrong."""
         cpus, memory = self.node.resources
         used = sum(other.cost.memory for other in self.running.values())
         return not self.running or (len(self.running) < cpus and used + job.cost.memory <= memory)
@@ -94,7 +94,7 @@ class Scheduler:
 
     @property
     def seconds_left(self) -> float | None:
-        """None until every unit is preprocessed, since only then is the work known."""
+        """An estimate, or None until every unit is preprocessed and the work is known."""
         if self._preparing or not self._loads:
             return None
         left = [job.cost.seconds for job, _ in self._waiting]
@@ -105,7 +105,7 @@ class Scheduler:
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """Nothing is compiled while a cell is in this block, so cheap errors come first."""
+        """Start no compile job during the block, so that preprocessing errors come first."""
         self._preparing += 1
         try:
             yield
@@ -119,7 +119,7 @@ class Scheduler:
                 turn.set_exception(JobCancelledError())
 
     async def run(self, job: Job) -> TaskResult:
-        """Run a job. It is run again if its node is lost, or if it is killed in company."""
+        """Run a job. Retry if its node is lost, or if it ran out of memory beside other jobs."""
         while True:
             turn = asyncio.get_running_loop().create_future()
             insort(self._waiting, (job, turn), key=lambda item: (item[0].stage, -item[0].cost[0]))

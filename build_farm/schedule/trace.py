@@ -1,13 +1,33 @@
-"""A build's timeline in Chrome's trace format, which Perfetto opens."""
+"""Write a build's timeline in Chrome's trace format, which Perfetto opens."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from build_farm.schedule.scheduler import Span
+from kernelpkg.files import writing_to
 from kernelpkg.model.codec import Json
 
 
-def trace_of(spans: Sequence[Span]) -> Json:
-    """A process for each node, a thread for each of its lanes, and a slice for each task."""
+@contextmanager
+def tracing(spans: Sequence[Span], path: Path | None) -> Iterator[None]:
+    """Write `spans` to `path` after the block, and before it too, so a bad path fails at once."""
+
+    def write() -> None:
+        if path:
+            with writing_to(path):
+                path.write_text(json.dumps(_events(spans)))
+
+    write()
+    try:
+        yield
+    finally:
+        write()
+
+
+def _events(spans: Sequence[Span]) -> Json:
+    """Return the trace: a process for each node, a thread for each lane, a slice for each task."""
     origin = min((span.start for span in spans), default=0)
     nodes = {name: n for n, name in enumerate(dict.fromkeys(span.node for span in spans), 1)}
     events: list[Json] = [

@@ -1,7 +1,7 @@
-"""Processes that take tasks off the builder's own interpreter.
+"""Run tasks in worker processes, so that they do not all compete for the builder's GIL.
 
-Reading a preprocessor's output is Python's work, a quarter of the task. On a machine with many
-cores, threads alone would queue for the interpreter while the cores stood idle.
+A quarter of a preprocessing task is Python code that reads the output. With threads alone, that
+would leave most cores of a large machine idle.
 """
 
 import multiprocessing
@@ -20,7 +20,7 @@ from kernelpkg.model.refs import Roots
 
 
 class WorkerPool:
-    """Each is started when it is first needed, and ends with `close` or with this process."""
+    """Each worker starts when first needed, and ends on `close` or when this process does."""
 
     def __init__(self, most: int) -> None:
         context = multiprocessing.get_context("spawn")
@@ -28,7 +28,7 @@ class WorkerPool:
         self._pool = ProcessPoolExecutor(most, context, _serve_while_open, (theirs,))
 
     def run(self, task: Task, toolchain: Toolchain, roots: Roots, top: Path) -> TaskResult | None:
-        """None if the helpers are gone, and the caller must do the task itself."""
+        """Run a task in a worker. Return None if the pool is broken, so the caller must run it."""
         try:
             result = self._pool.submit(run_in_worker, task, toolchain, roots, top).result()
         except (BrokenProcessPool, RuntimeError):

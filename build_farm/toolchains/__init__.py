@@ -1,1 +1,1 @@
-"""CUDA compilers: finding them, checking them, choosing one and installing one."""
+"""Find, check, choose and install CUDA compilers."""

@@ -6,12 +6,12 @@ from kernelpkg.model.arch import Cuda
 
 
 class Component(NamedTuple):
-    """`extra` names it in NVIDIA's `cuda-toolkit` wheel, and `conda` on conda-forge."""
+    """`extra` is its name in NVIDIA's `cuda-toolkit` wheel, and `conda` on conda-forge."""
 
     extra: str
     conda: str
     header: str
-    prefixes: tuple[str, ...]  # of its headers' and its libraries' names
+    prefixes: tuple[str, ...]  # how the names of its headers and libraries start
 
 
 COMPONENTS = (
@@ -30,18 +30,15 @@ COMPONENTS = (
 )
 
 _OTHERS = {
-    "tvm/": "run `pip install apache-tvm-ffi`",
-    "dlpack/": "run `pip install apache-tvm-ffi`",
-    "Python.h": "install Python's headers, which Debian and Ubuntu keep in python3-dev",
-    "cutlass/": "add CUTLASS's include folder to include_dirs; `pip install nvidia-cutlass` has it",
-    "cute/": "add CUTLASS's include folder to include_dirs; `pip install nvidia-cutlass` has it",
-    "torch/": "a module cannot use torch's C++ API; take tensors through tvm-ffi",
-    "ATen/": "a module cannot use torch's C++ API; take tensors through tvm-ffi",
+    ("tvm/", "dlpack/"): "run `pip install apache-tvm-ffi`",
+    ("Python.h",): "install Python's headers, which Debian and Ubuntu keep in python3-dev",
+    ("cutlass/", "cute/"): "run `pip install nvidia-cutlass`, and add its headers to include_dirs",
+    ("torch/", "ATen/"): "a module cannot use torch's C++ API; take tensors through tvm-ffi",
 }
 
 
 def how_to_get(name: str, cuda: Cuda) -> str | None:
-    """The remedy for a missing header, or for a missing library named as `-l` names it."""
+    """Return a hint on how to install a missing header, or a library named as for `-l`."""
     for component in COMPONENTS:
         if name.startswith(component.prefixes):
             return (

@@ -1,11 +1,8 @@
-"""Where CUDA compilers are kept: by the system, by pip, by conda and by `toolchain install`."""
+"""Find the CUDA compilers of the system, of pip, of conda and of `toolchain install`."""
 
-import functools
-import glob
 import os
 import re
 import shutil
-import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,17 +10,18 @@ from pathlib import Path
 
 from build_farm.toolchains.components import COMPONENTS
 from build_farm.toolchains.inspect import Inspector
-from build_farm.toolchains.toolchain import Need, Toolchain, verdicts
+from build_farm.toolchains.toolchain import Need, Toolchain, choose, why_not
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import HostError
-from kernelpkg.host import facts
-from kernelpkg.model.host import Host, version_tuple
+from kernelpkg.host import facts, toolkits
+from kernelpkg.host.toolkits import newest_first
+from kernelpkg.model.host import Host
 
 INSTALLED = "toolchains"  # the folder of a cache layer that `toolchain install` fills
 
 
 def find_toolchains(cache: Cache) -> list[Toolchain]:
-    """Every compiler on this machine, usable or not, in the order of search."""
+    """Return every compiler on this machine, usable or not, in the order of search."""
     cache_dir = None
     with suppress(HostError):
         cache_dir = cache.writable / "units" / "compilers"
@@ -33,7 +31,7 @@ def find_toolchains(cache: Cache) -> list[Toolchain]:
         nvcc = home if origin == "PATH" else f"{home}/bin/nvcc"
         if os.path.exists(nvcc):
             toolchain = inspector.nvcc(nvcc, origin)
-            parts = toolchain.environment.get("CICC_PATH", nvcc)  # a wrapper is no second toolkit
+            parts = toolchain.environment.get("CICC_PATH", nvcc)  # a wrapper shares its cicc
             found.setdefault(os.path.realpath(nvcc if toolchain.problem else parts), toolchain)
         elif origin == "CUDA_HOME" and not _nvrtc_in(home):
             found[home] = Toolchain("nvcc", nvcc, origin, problem="there is no such file")
@@ -44,65 +42,52 @@ def find_toolchains(cache: Cache) -> list[Toolchain]:
 
 
 def survey(cache: Cache, host: Host | None = None) -> list[tuple[Toolchain, str | None]]:
-    """Every compiler, with why it is not the one to build a cubin for `host`, or None."""
-    return verdicts(find_toolchains(cache), Need(arch=host.arch if host else None, host=host))
+    """Return each compiler, and why it would not build a cubin for `host` (None if it would)."""
+    toolchains, need = find_toolchains(cache), Need(arch=host.arch if host else None, host=host)
+    usable = [toolchain for toolchain in toolchains if not why_not(toolchain, need)]
+    chosen = choose(usable, need) if usable else None
+    preferred = chosen and f"{chosen} ({chosen.origin}) is preferred"
+    return [(t, None if t is chosen else why_not(t, need) or preferred) for t in toolchains]
 
 
 def homes_in(installed: str | Path) -> list[str]:
-    """Where nvcc's `bin` may be, in a conda prefix or in a folder of wheels."""
-    return [str(installed), *_newest_first(installed, "nvidia/cu[0-9]*")]
+    """Return the folders that may hold `bin/nvcc`, in a conda prefix or a folder of wheels."""
+    return [str(installed), *newest_first(installed, "nvidia/cu[0-9]*")]
 
 
 def _homes(cache: Cache) -> Iterator[tuple[str, str]]:
-    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        yield "CUDA_HOME", os.path.abspath(home)
+    yield from (("CUDA_HOME", home) for home in toolkits.named_folders()[:1])
     if nvcc := shutil.which("nvcc"):
         yield "PATH", os.path.abspath(nvcc)
     for layer in cache.layers:
-        for home in _newest_first(layer, f"{INSTALLED}/[0-9]*"):
+        for home in newest_first(layer, f"{INSTALLED}/[0-9]*"):
             yield from (("installed", h) for h in homes_in(home))
-    for folder in _wheel_folders(tuple(sys.path)):
-        yield "pip", folder
-    for prefix in dict.fromkeys(filter(None, (os.environ.get("CONDA_PREFIX"), sys.prefix))):
+    yield from (("pip", folder) for folder in toolkits.wheel_folders())
+    for prefix in toolkits.environment_folders():
         if os.path.isdir(f"{prefix}/conda-meta"):
             yield "conda", prefix
-    for top in ("/usr/local", "/opt"):
-        yield from (("system", h) for h in (f"{top}/cuda", *_newest_first(top, "cuda-*")))
-
-
-@functools.cache
-def _wheel_folders(search: tuple[str, ...]) -> list[str]:
-    """CUDA 13's wheels share nvidia/cu13. CUDA 12's have a folder each, such as nvidia/curand."""
-    sites = dict.fromkeys(map(os.path.abspath, filter(None, search)))
-    return [folder for site in sites for folder in _newest_first(site, "nvidia/*")]
-
-
-def _newest_first(top: str | Path, pattern: str) -> list[str]:
-    def version(path: str) -> tuple[tuple[int, ...], str]:
-        return version_tuple(re.sub(r"^\D*", "", os.path.basename(path))), path
-
-    return sorted(glob.glob(f"{glob.escape(str(top))}/{pattern}"), key=version, reverse=True)
+    yield from (("system", home) for home in toolkits.system_folders())
 
 
 def _nvrtc_in(home: str) -> list[str]:
-    return _newest_first(home, "lib*/libnvrtc.so.[0-9][0-9]")
+    return newest_first(home, "lib*/libnvrtc.so.[0-9][0-9]")
 
 
 def _headers_beside(library: str) -> list[str]:
     home = Path(library).parents[1]
     if home.name == "cuda_nvrtc":
         return [f"{home.parent}/{wheel}/include" for wheel in ("cuda_runtime", "cuda_cccl")]
-    top = [*_newest_first(home, f"targets/{os.uname().machine}-linux"), home][0]
+    top = [*newest_first(home, f"targets/{os.uname().machine}-linux"), home][0]
     return [f"{top}/include", f"{top}/include/cccl"]
 
 
 def _with_python_packages(toolchain: Toolchain) -> Toolchain:
-    """Add what this Python has: NVIDIA's optional wheels, tvm-ffi, and its own headers."""
+    """Add the headers and libraries of NVIDIA's optional wheels, tvm-ffi and Python itself."""
     headers = dict(toolchain.headers)
     libraries = list(toolchain.library_dirs)
     ffi = None
     if toolchain.compiler == "nvcc":
-        for folder in _wheel_folders(tuple(sys.path)):
+        for folder in toolkits.wheel_folders():
             shared = re.fullmatch(r"cu(\d+)", name := os.path.basename(folder))
             if toolchain.cuda.major == (int(shared[1]) if shared else 12) and (
                 shared or name.removeprefix("cuda_") in {c.extra for c in COMPONENTS}
@@ -118,7 +103,7 @@ def _with_python_packages(toolchain: Toolchain) -> Toolchain:
     toolchain = toolchain._replace(headers=headers, environment=dict(toolchain.environment))
     return toolchain._replace(
         library_dirs=tuple(dict.fromkeys(filter(os.path.isdir, libraries))),
-        components=tuple(c.extra for c in COMPONENTS if toolchain.has_header(c.header)),
+        components=tuple(c.extra for c in COMPONENTS if toolchain.find_header(c.header)),
         tvm_ffi=ffi,
         cpu=os.uname().machine,
     )

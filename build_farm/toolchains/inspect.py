@@ -1,4 +1,4 @@
-"""Asking one compiler what it is, and checking that its parts belong together."""
+"""Ask a compiler for its version, archs and folders, and check that its parts match."""
 
 import os
 import re
@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 
 from build_farm.toolchains.toolchain import HostCompiler, Toolchain
 from kernelpkg.errors import HostError
@@ -21,7 +22,7 @@ NVRTC_SCRIPT = str(Path(__file__).parents[1] / "compile" / "nvrtc_process.py")
 
 _TIMEOUT_SECONDS = 60
 _NVCC_VARIABLES = ("CICC_PATH", "NVVMIR_LIBRARY_DIR", "PATH", "LD_LIBRARY_PATH")
-# These would change what a compiler does, unseen by a bundle's identity.
+# Variables that would change a compiler's output, and that a bundle does not record.
 _AFFECTS_COMPILER = re.compile(
     r"NVCC_|CUDA|CICC|PTXAS|NVVM|NVRTC|NVLINK|FATBIN|OCG_|_|GCC_|COMPILER_PATH|LD_RUN_PATH|LANG|LC_"
     r"|(C|C_INCLUDE_|CPLUS_INCLUDE_|OBJC_INCLUDE_|LIBRARY_)PATH$|(SYSTEM_)?INCLUDES$|LIBRARIES$"
@@ -35,7 +36,7 @@ def clean_environment() -> dict[str, str]:
 
 
 class Inspector:
-    """Answers are kept in `memory` while the programs are unchanged, so most builds ask nothing."""
+    """Queries compilers. Their output is kept in `cache_dir` until their files change."""
 
     def __init__(self, cache_dir: Path | None) -> None:
         self._cache_dir = cache_dir
@@ -44,7 +45,7 @@ class Inspector:
     def nvcc(self, path: str, origin: str) -> Toolchain:
         found = Toolchain("nvcc", path, origin)
         try:
-            version = _match(r", V(\d\d\.\d+\.\d+)", self._output_of([path, "--version"]), path)
+            version = _match(r", V(\d\d\.\d+\.\d+)", self._query([path, "--version"]), path)
             found = found._replace(version=version)
             return self._with_host_compiler(found)
         except HostError as error:
@@ -53,16 +54,15 @@ class Inspector:
     def nvrtc(self, path: str, origin: str, include_dirs: Iterable[str]) -> Toolchain:
         command = [sys.executable, "-I", "-S", NVRTC_SCRIPT, path]
         try:
-            output = self._output_of(command, lambda _output: [path])
+            output = self._query(command, lambda _output: [path])
             version = _match(r"version (\d\d\.\d+(?:\.\d+)?)", output, path)
         except HostError as error:
             return Toolchain("nvrtc", path, origin, problem=error.message)
-        folders = [folder for folder in include_dirs if os.path.isdir(folder)]
-        headers = {f"cuda{index or ''}": folder for index, folder in enumerate(folders)}
+        headers = _named(filter(os.path.isdir, include_dirs))
         return Toolchain("nvrtc", path, origin, version, archs=_archs(output), headers=headers)
 
     def _with_host_compiler(self, found: Toolchain) -> Toolchain:
-        """Take the first g++ that the toolkit's headers accept."""
+        """Add the first g++ that the toolkit's headers accept."""
         problem = "it needs g++, and none is on PATH"
         for path in _host_compilers():
             try:
@@ -75,27 +75,27 @@ class Inspector:
             if newest is None or int(cxx.version.partition(".")[0]) <= int(newest):
                 return toolchain._replace(problem=self._mismatch(toolchain))
             problem = f"it supports g++ up to {newest}, and {path} is {cxx.version}"
-        return found._replace(problem=problem)
+        return found._replace(problem=problem, lacks_gxx=True)
 
     def _with_parts(self, found: Toolchain, cxx: HostCompiler) -> Toolchain:
-        """nvcc's own plan says where its parts are, even if it is reached through a wrapper."""
+        """Add nvcc's archs and folders. `--dryrun` names them, even through a wrapper script."""
 
         def real_nvcc(output: str) -> list[str]:
             here = _match(r"#\$ _HERE_=(.*)", output, found.path)
             return [cxx.path, f"{here}/nvcc", f"{here}/nvcc.profile"]
 
         command = [found.path, "--dryrun", "-ccbin", cxx.path, "-E", "-x", "cu", os.devnull]
-        output = self._output_of(command, real_nvcc)
+        output = self._query(command, real_nvcc)
         plan = dict(re.findall(r"^#\$ (\w+)=(.*)", output, re.M))
         version = re.findall(r"-D__CUDACC_VER_(?:MAJOR|MINOR|BUILD)__=(\d+)", output)[:3]
-        usage = self._output_of([f"{plan['_HERE_']}/nvcc", "--help"])
+        usage = self._query([f"{plan['_HERE_']}/nvcc", "--help"])
         includes = _folders(plan, "INCLUDES") + _folders(plan, "SYSTEM_INCLUDES")
         libraries = [folder for folder in _folders(plan, "LIBRARIES") if "/stubs" not in folder]
         return found._replace(
             version=".".join(version) or found.version,
             archs=_archs(usage),
             cxx=cxx,
-            headers={f"cuda{index or ''}": folder for index, folder in enumerate(includes)},
+            headers=_named(includes),
             library_dirs=(*libraries, *(folder.removesuffix("64") for folder in libraries)),
             environment={name: plan[name] for name in _NVCC_VARIABLES if name in plan},
             takes_seed="--frandom-seed" in usage,
@@ -107,13 +107,11 @@ class Inspector:
         if not (ptxas := shutil.which("ptxas", path=search)) or not cicc:
             return f"it has no {'cicc' if ptxas else 'ptxas'}"
         runtime = _defined(toolchain, "cuda_runtime_api.h", r"#define CUDART_VERSION +(\d+)")
-        if runtime is None or not toolchain.has_header("crt/host_config.h"):
+        if runtime is None or not toolchain.find_header("crt/host_config.h"):
             return "it has no CUDA runtime headers"
         releases = {
             "its headers are": f"{int(runtime) // 1000}.{int(runtime) % 1000 // 10}",
-            "its ptxas is": _match(
-                r"release (\d+\.\d+)", self._output_of([ptxas, "--version"]), ptxas
-            ),
+            "its ptxas is": _match(r"release (\d+\.\d+)", self._query([ptxas, "--version"]), ptxas),
         }
         # pip upgrades these wheels one by one, into the folder that they share with nvcc.
         site = Path(os.path.realpath(ptxas)).parents[3:4]
@@ -126,9 +124,9 @@ class Inspector:
         return None
 
     def _host_compiler(self, path: str) -> HostCompiler:
-        output = self._output_of([path, "-E", "-v", "-x", "c++", os.devnull])
+        output = self._query([path, "-E", "-v", "-x", "c++", os.devnull])
         if not (version := re.search(r"^gcc version (\d\S*)", output, re.M)):
-            raise HostError(f"{path} is another compiler")
+            raise HostError(f"{path} is not g++")
         includes = _match(r"(?s)<\.\.\.> search starts here:\n(.*)\nEnd of search", output, path)
         libraries = _match(r"LIBRARY_PATH=(.*)", output, path)
         return HostCompiler(
@@ -138,10 +136,10 @@ class Inspector:
             tuple(map(os.path.realpath, libraries.split(":"))),
         )
 
-    def _output_of(
+    def _query(
         self, command: Sequence[str], relies_on: Callable[[str], list[str]] = lambda _output: []
     ) -> str:
-        """The output of `command`. `relies_on` gives the other files that decided an answer."""
+        """Return the output of `command`. `relies_on` lists other files that decide it."""
         key = codec.digest_of([command, *map(os.environ.get, ("PATH", "LD_LIBRARY_PATH"))])
 
         def checksum(output: str) -> str:
@@ -165,39 +163,39 @@ class Inspector:
         return output
 
 
+def run_program(
+    command: Sequence[str], env: Mapping[str, str], timeout: float | None = None
+) -> tuple[int, str]:
+    """Run a program with no input. Return its exit status and all that it printed."""
+    done = subprocess.run(
+        command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, timeout=timeout, check=False
+    )
+    return done.returncode, done.stdout.decode(errors="replace")
+
+
 def _run(command: Sequence[str]) -> str:
     try:
-        done = subprocess.run(
-            command,
-            env=clean_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=_TIMEOUT_SECONDS,
-            check=False,
-        )
+        status, output = run_program(command, clean_environment(), _TIMEOUT_SECONDS)
     except OSError as error:
         raise HostError(f"{command[0]} cannot be run: {error.strerror}") from None
     except subprocess.TimeoutExpired:
         raise HostError(f"{command[0]} gave no answer in {_TIMEOUT_SECONDS} s") from None
-    output = done.stdout.decode(errors="replace")
-    if done.returncode:
-        last = output.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+    if status:
+        last = output.strip().rpartition("\n")[2] or f"exit status {status}"
         raise HostError(f"{command[0]} fails: {last}")
     return output
 
 
 def _host_compilers() -> Iterable[str]:
-    """CXX, then the default, and only then the versioned ones, newest first."""
+    """Return the paths to try: CXX, the default g++, then the versioned ones, newest first."""
     names = [os.environ.get("CXX"), "g++", "c++", *(f"g++-{n}" for n in range(20, 6, -1))]
     return (os.path.abspath(path) for name in names if name and (path := shutil.which(name)))
 
 
 def _defined(toolchain: Toolchain, header: str, pattern: str) -> str | None:
-    system = toolchain.cxx.include_dirs if toolchain.cxx else ()
-    for folder in (*toolchain.headers.values(), *system):
-        with suppress(OSError):
-            match = re.search(pattern, Path(folder, header).read_text(errors="replace"))
+    with suppress(OSError):
+        if path := toolchain.find_header(header):
+            match = re.search(pattern, Path(path).read_text(errors="replace"))
             return match[1] if match else None
     return None
 
@@ -207,6 +205,10 @@ def _folders(plan: Mapping[str, str], variable: str) -> list[str]:
     return [re.sub(r"^-[IL]", "", word) for word in words if word != "-isystem"]
 
 
+def _named(folders: Iterable[str]) -> dict[str, str]:
+    return {f"cuda{index or ''}": folder for index, folder in enumerate(folders)}
+
+
 def _archs(text: str) -> frozenset[Arch]:
     return frozenset(map(parse_arch, re.findall(r"'sm_((?:[5-9]|\d\d)\d[af]?)'", text)))
 
@@ -214,7 +216,7 @@ def _archs(text: str) -> frozenset[Arch]:
 def _match(pattern: str, output: str, program: str) -> str:
     if match := re.search(pattern, output):
         return match[1]
-    raise HostError(f"{program} does not answer as a CUDA toolchain does")
+    raise HostError(f"{program} printed something that no CUDA toolchain prints")
 
 
 def _stamp(path: str) -> object:

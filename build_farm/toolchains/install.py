@@ -1,16 +1,15 @@
-"""Installing a CUDA toolkit into the cache, from NVIDIA's wheels or from conda-forge."""
+"""Install a CUDA toolkit into the cache, from NVIDIA's wheels or from conda-forge."""
 
 import importlib.util
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from build_farm.toolchains.components import COMPONENTS, Component
 from build_farm.toolchains.find import INSTALLED, find_toolchains, homes_in
-from build_farm.toolchains.inspect import Inspector
+from build_farm.toolchains.inspect import Inspector, run_program
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
@@ -36,7 +35,7 @@ _CONDAS = ("micromamba", "mamba", "conda")
 def install_toolkit(
     cuda: Cuda, extras: Sequence[str], cache: Cache, settings: Settings
 ) -> list[Toolchain]:
-    """Gives the compilers that it holds. One that is there, with `extras`, is left as it is."""
+    """Install a release with `extras`, unless it is there already. Return its compilers."""
     home = cache.folder(INSTALLED) / str(cuda)
     with exclusive(cache, ["toolchain", str(cuda)], f"installing CUDA {cuda}"):
         present = _within(home, cache)
@@ -60,7 +59,7 @@ def install_toolkit(
 def _fetch(cuda: Cuda, components: Sequence[Component], staged: Path) -> None:
     if cuda.major >= _FIRST_WHEEL_WITH_NVCC:
         wheels = ",".join(dict.fromkeys([*_WHEELS, *(c.extra for c in components)]))
-        # The wheel pins each part to the release, but not nvcc's own dependencies.
+        # cuda-toolkit pins only the extras that are named, so name nvcc's dependencies too.
         pins = [f"cuda-toolkit[{wheels},crt,nvvm]=={cuda}.*"]
         command = [*_pip(), "install", "--target", str(staged), "--only-binary", ":all:", *pins]
     else:
@@ -68,16 +67,9 @@ def _fetch(cuda: Cuda, components: Sequence[Component], staged: Path) -> None:
         channel = ["--override-channels", "--channel", "conda-forge"]
         command = [_conda(cuda), "create", "--yes", "--prefix", str(staged), *channel, *packages]
     log.info(f"installing CUDA {cuda} with {os.path.basename(command[0])}")
-    done = subprocess.run(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=os.environ | {"TMPDIR": str(staged.parent)},
-        check=False,
-    )
-    if done.returncode:
-        last = done.stdout.decode(errors="replace").strip().splitlines()[-4:]
+    status, output = run_program(command, os.environ | {"TMPDIR": str(staged.parent)})
+    if status:
+        last = output.strip().splitlines()[-4:]
         raise HostError(
             f"cannot install CUDA {cuda}:" + "".join(f"\n  {line[:300]}" for line in last),
             "check that this release exists, and that the package index can be reached",
@@ -89,14 +81,12 @@ def _fetch(cuda: Cuda, components: Sequence[Component], staged: Path) -> None:
 
 
 def _check(cuda: Cuda, staged: Path) -> None:
-    """Lacking g++ is no fault of the toolkit's, whose NVRTC works without."""
+    """Raise if the toolkit is unusable. A missing g++ is allowed, since NVRTC needs none."""
     paths = [path for home in homes_in(staged) if os.path.exists(path := f"{home}/bin/nvcc")]
     found = Inspector(None).nvcc(paths[0], "installed") if paths else None
     problem = found.problem if found else "it has no nvcc"
-    if problem and "g++" not in problem:
-        raise HostError(
-            f"the CUDA {cuda} that was downloaded is unusable: {problem}", "try another"
-        )
+    if problem and not (found and found.lacks_gxx):
+        raise HostError(f"the downloaded CUDA {cuda} is unusable: {problem}", "try another release")
 
 
 def _within(home: Path, cache: Cache) -> list[Toolchain]:

@@ -1,4 +1,4 @@
-"""A CUDA compiler with all that it needs, and the rule for choosing among several."""
+"""Describe a CUDA compiler with its g++ and headers, and choose among several."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from kernelpkg.model.arch import Arch, Cuda, parse_cuda
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host, why_not_cuda
 
-# Only for advice: what a compiler can build is asked of the compiler.
+# Only for messages. Each compiler is asked which archs it supports.
 _FIRST_RELEASE = {(9, 0): "12.0", (10, 0): "12.8", (10, 1): "12.8", (12, 0): "12.8"}
 _FIRST_RELEASE |= {(10, 3): "12.9", (12, 1): "12.9", (11, 0): "13.0", (10, 7): "13.4"}
 _FIRST_WITH_FAMILIES = Cuda(12, 9)
@@ -27,7 +27,7 @@ class HostCompiler(NamedTuple):
 
 
 class Toolchain(NamedTuple):
-    """`headers` maps a name that is the same on every machine to a folder on this one."""
+    """nvcc or NVRTC. `headers` maps a name that every machine shares to a folder on this one."""
 
     compiler: str  # "nvcc" or "nvrtc"
     path: str
@@ -43,6 +43,7 @@ class Toolchain(NamedTuple):
     components: tuple[str, ...] = ()  # the optional libraries whose headers it has
     tvm_ffi: str | None = None
     cpu: str = ""
+    lacks_gxx: bool = False  # the problem is that no g++ suits it
 
     def __str__(self) -> str:
         return f"{self.compiler} {self.version}".strip()
@@ -53,21 +54,25 @@ class Toolchain(NamedTuple):
 
     @property
     def versions(self) -> Json:
-        """What decides the bytes that it writes, given preprocessed text."""
+        """The compilers' versions, which with the preprocessed text decide the output."""
         return {self.compiler: self.version} | ({"g++": self.cxx.version} if self.cxx else {})
 
     @property
     def identity(self) -> str:
-        """Equal for two toolchains that can share a build, wherever each is installed."""
+        """A hash that is equal for toolchains that can share a build, wherever installed."""
         return codec.digest_of([self.versions, self.cpu, self.components, self.tvm_ffi])
 
-    def has_header(self, name: str) -> bool:
-        folders = (*self.headers.values(), *(self.cxx.include_dirs if self.cxx else ()))
-        return any(os.path.isfile(f"{folder}/{name}") for folder in folders)
+    @property
+    def system_dirs(self) -> tuple[str, ...]:
+        return self.cxx.include_dirs if self.cxx else ()
+
+    def find_header(self, name: str) -> str | None:
+        paths = (f"{folder}/{name}" for folder in (*self.headers.values(), *self.system_dirs))
+        return next(filter(os.path.isfile, paths), None)
 
 
 class Need(NamedTuple):
-    """What a toolchain is wanted for: an exact `cuda` release, or any that `host` can run."""
+    """What a toolchain must build, with either an exact `cuda` or any that `host` can run."""
 
     kind: str = "cubin"
     arch: Arch | None = None
@@ -88,7 +93,7 @@ def why_not(toolchain: Toolchain, need: Need) -> str | None:
 
 
 def choose(toolchains: Sequence[Toolchain], need: Need) -> Toolchain:
-    """CUDA_HOME's; else nvcc before NVRTC, the host's own release, and the order of search."""
+    """Return the best usable one: prefer nvcc, then CUDA_HOME's, then the host's own release."""
 
     def rank(toolchain: Toolchain) -> tuple[bool, ...]:
         is_hosts = need.host is not None and toolchain.cuda == need.host.cuda
@@ -97,17 +102,6 @@ def choose(toolchains: Sequence[Toolchain], need: Need) -> Toolchain:
     if usable := [toolchain for toolchain in toolchains if why_not(toolchain, need) is None]:
         return min(usable, key=rank)
     raise _none_fits(toolchains, need)
-
-
-def verdicts(toolchains: Sequence[Toolchain], need: Need) -> list[tuple[Toolchain, str | None]]:
-    """Each toolchain with the reason that it is passed over, which is None for the chosen one."""
-    reasons = [why_not(toolchain, need) for toolchain in toolchains]
-    chosen = choose(toolchains, need) if None in reasons else None
-    preferred = chosen and f"{chosen} ({chosen.origin}) is preferred"
-    return [
-        (toolchain, None if toolchain is chosen else reason or preferred)
-        for toolchain, reason in zip(toolchains, reasons, strict=True)
-    ]
 
 
 def first_release(arch: Arch) -> Cuda | None:
@@ -129,10 +123,9 @@ def _none_fits(toolchains: Sequence[Toolchain], need: Need) -> BuildError:
     hint = f"run `kernelpkg toolchain install {advised}`"
     for present in (t for t in toolchains if not t.problem and t.cuda == advised):
         if need.arch and need.arch not in present.archs:
-            hint = (
-                f"check the arch: CUDA {advised} knows {' '.join(map(str, sorted(present.archs)))}"
-            )
-    if any(t.compiler == "nvcc" and "g++" in (t.problem or "") for t in toolchains):
+            known = " ".join(map(str, sorted(present.archs)))
+            hint = f"check the arch: CUDA {advised} supports {known}"
+    if any(t.lacks_gxx for t in toolchains):
         hint = f"install a g++ that nvcc supports, or {hint}"
     return BuildError(
         message + ("".join(reasons) or ": none was found"), f"{hint}, or set CUDA_HOME to a toolkit"

@@ -1,38 +1,30 @@
 """`kernelpkg build`"""
 
-import json
+import re
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
-from build_farm.destinations import Destination, ToCache, ToRegistry
-from build_farm.farm import Farm
-from build_farm.patching.series import apply_patches
-from build_farm.plan.cell import Cell, CellResult
-from build_farm.plan.matrix import Matrix, Shard, make_plan
-from build_farm.progress import showing_progress
-from build_farm.schedule.node import LocalNode, Node
-from build_farm.schedule.trace import trace_of
-from build_farm.toolchains.find import find_toolchains
-from kernelpkg.cache.layers import Cache
+from build_farm.build import BuildOptions, build
+from build_farm.plan.cell import CellResult
+from build_farm.plan.matrix import Matrix, Shard
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, plain, print_table
-from kernelpkg.errors import InputError, KernelpkgError
-from kernelpkg.files import writing_to
 from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.arch import parse_archs, parse_cudas
 from kernelpkg.model.names import check_version
-from kernelpkg.settings import Settings, load_settings
+from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import find_all
 
 
 def _shard(_ctx: click.Context, _param: click.Parameter, text: str | None) -> Shard:
-    try:
-        return Shard() if text is None else Shard.parse(text)
-    except InputError as error:
-        raise click.BadParameter(f"{error.message}; {error.hint}") from None
+    if text is None:
+        return Shard()
+    match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise click.BadParameter(f"{text!r} is not a shard; write I/N with 1 <= I <= N, as in 1/4")
+    return Shard(int(match[1]), int(match[2]))
 
 
 @click.command("build")
@@ -93,7 +85,6 @@ def command(
     if publish == "" or (keys and not publish):
         raise click.UsageError("--publish needs a registry, and --key needs --publish")
     settings = load_settings()
-    cache = Cache(settings)
     matrix = Matrix(
         find_all(modules),
         parse_archs(arch),
@@ -103,62 +94,11 @@ def command(
         None if label is None else check_version(label),
         settings.cuda,
     )
-    with ExitStack() as stack:
-        destination: Destination = ToCache(cache)
-        if publish:
-            from build_farm.publish import Publisher  # brings the registries' clients
-
-            publisher = Publisher(publish, settings, keys, dry_run)
-            if not dry_run:
-                stack.callback(publisher.finish)
-            destination = ToRegistry(publisher, dry_run)
-
-        nodes = _nodes(stack, ray, jobs, cache, settings)
-        toolchains = [toolchain for node in nodes for toolchain in node.toolchains]
-        plan = make_plan(matrix, toolchains, destination)
-        cells = [item for item in plan if isinstance(item, Cell)]
-        farm = Farm(cache, nodes, destination)
-        statuses = map(_foresee, cells) if dry_run else iter(_build(farm, cells, trace))
-        results = [next(statuses) if isinstance(item, Cell) else item for item in plan]
+    results = build(matrix, BuildOptions(publish, keys, jobs, ray, trace, dry_run), settings)
     if not as_json:
         _print(results)
     errors = [result.error for result in results if result.error]
     finish({"cells": [result.to_json() for result in results]}, as_json, errors)
-
-
-def _nodes(
-    stack: ExitStack, ray: str | None, jobs: int | None, cache: Cache, settings: Settings
-) -> Sequence[Node]:
-    if ray is None:
-        return [stack.enter_context(LocalNode(cache, find_toolchains(cache), jobs))]
-    from build_farm.schedule.cluster import cluster_nodes  # brings Ray
-
-    return stack.enter_context(cluster_nodes(ray, jobs, settings))
-
-
-def _build(farm: Farm, cells: Sequence[Cell], trace: Path | None) -> list[CellResult]:
-    def write_trace() -> None:
-        if trace:
-            with writing_to(trace):
-                trace.write_text(json.dumps(trace_of(farm.scheduler.spans)))
-
-    write_trace()  # so that a bad path is an error now, and not in an hour
-    try:
-        with showing_progress(farm.scheduler, len(cells)) as report:
-            return farm.build(cells, report) if cells else []
-    finally:
-        write_trace()
-
-
-def _foresee(cell: Cell) -> CellResult:
-    """Patches are tried, since whether they still apply is what an upgrade hangs on."""
-    result = cell.result("planned", "not built yet")
-    try:
-        patched = apply_patches(cell.sources)
-        patched.check()
-    except KernelpkgError as error:
-        return cell.failed(error)
-    return result._replace(hunks=patched.hunks)
 
 
 def _print(results: Sequence[CellResult]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 
 import click
@@ -24,7 +25,7 @@ from kernelpkg.model.signature import format_signature
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.local import bind
 
-_ANY_ARCH = Arch(8, 0)  # signatures are the same on all
+_ANY_ARCH = Arch(8, 0)  # for a machine with no GPU: signatures are the same on every arch
 
 
 @click.command("init")
@@ -75,7 +76,7 @@ def command(
         write_atomically(path, tomli_w.dumps(table).encode())
     if not as_json:
         click.echo("\n".join(format_signature(*kernel) for kernel in kernels.items()))
-        click.echo(f"wrote {path}; `kernelpkg build {path}` builds it", err=True)
+        click.echo(f"wrote {path}; `kernelpkg build {shlex.quote(str(path))}` builds it", err=True)
     finish({"path": str(path), "manifest": table}, as_json)
 
 

@@ -1,11 +1,13 @@
+"""`kernelpkg pack`"""
+
 from collections import Counter
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
 
+from build_farm.assemble import stage_files
 from build_farm.compile.elf import cubin_arch
-from build_farm.files import stage_files
 from build_farm.publish import Publisher
 from kernelpkg.cache.install import install
 from kernelpkg.cache.labels import Labelled, write_label
@@ -58,34 +60,33 @@ def command(
     publisher = Publisher(publish, settings, keys) if publish else None
     listing = publisher.find(sources, Target()) if publisher else None
     with scratch(cache) as work:
-        bundle = stage_files(sources, Target(), work / "bundle", _arch_of(folder, work / "bundle"))
+        staged = work / "bundle"
+        bundle = stage_files(sources, Target(), staged, partial(_arch_of, folder, staged))
         if publisher is None:
-            install(cache, work / "bundle", bundle)
-            # No manifest stands for this bundle, so its label is the only way to ask for it.
+            install(cache, staged, bundle)
+            # This bundle has no manifest, so it can only be asked for by its label.
             write_label(cache, name, version, {bundle.digest: Labelled(bundle.key, None)})
         elif listing and listing.digest == bundle.digest:
             publisher.label(sources, listing)
         else:
-            publisher.publish(work / "bundle", bundle, version)
+            publisher.publish(staged, bundle, version)
     if publisher:
         publisher.finish()
     _report(bundle, version, as_json)
 
 
-def _arch_of(folder: Path, staged: Path) -> Callable[[Path], Arch | None]:
-    def arch_of(file: Path) -> Arch | None:
-        with file.open("rb") as reader:
-            if file.suffix != ".cubin" and reader.read(4) != b"\x7fELF":
-                return None
-        try:
-            return cubin_arch(file.read_bytes())
-        except FormatError as error:
-            if file.suffix != ".cubin":
-                return None
-            original = folder / file.relative_to(staged)
-            raise InputError(f"{original} is {error.message}", "replace or remove it") from None
-
-    return arch_of
+def _arch_of(folder: Path, staged: Path, file: Path) -> Arch | None:
+    """Return the arch of a file in `staged`, the copy of `folder`, or None if it is no cubin."""
+    with file.open("rb") as reader:
+        if file.suffix != ".cubin" and reader.read(4) != b"\x7fELF":
+            return None
+    try:
+        return cubin_arch(file.read_bytes())
+    except FormatError as error:
+        if file.suffix != ".cubin":
+            return None
+        original = folder / file.relative_to(staged)
+        raise InputError(f"{original} is {error.message}", "replace or remove it") from None
 
 
 def _report(bundle: Bundle, version: str, as_json: bool) -> None:

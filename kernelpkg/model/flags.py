@@ -1,16 +1,44 @@
-"""Compiler flags: split as typed, with the noise dropped and the search folders taken out."""
+"""Split compiler flags into options, and separate the search folders from the rest."""
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kernelpkg.errors import InputError
 from kernelpkg.model.user_toml import texts_of
 
+TO_GXX = ("-Xcompiler", "--compiler-options", "-Xpreprocessor")  # pass their value on to g++
+
 _FORWARDING = ("-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-Xlinker")
-_SEARCH = r"(-I|--include-path|-isystem|--system-include)=?(.*)"
-_THREADS = r"(?:--threads|-t)=?([0-9]*)"
+# The options that take a value: as `-Ivalue`, `-I=value` or `-I value`, or in the last two ways.
+_JOINED = r"(-[DUI]|-isystem|--include-path|--system-include|(?:-t|--threads)(?==?[0-9]*$))=?(.*)"
+_SEPARATE = (
+    r"(-X\w+|--\w+-options|-arch|-code|-gencode|--gpu-\w+|--generate-code|-include|--pre-include"
+    r"|-ccbin|--compiler-bindir|-rdc|--relocatable-device-code|-x|--machine"
+    r"|--?(?:std|maxrregcount|diag-\w+|ftz|fmad|prec-\w+|Werror|optimize|default-stream))"
+    r"(?:=(.*))?"
+)
+_SHORT_NAMES = {
+    "--compiler-bindir": "-ccbin",
+    "--compiler-options": "-Xcompiler",
+    "--device-c": "-dc",
+    "--generate-code": "-gencode",
+    "--gpu-architecture": "-arch",
+    "--gpu-code": "-code",
+    "--include-path": "-I",
+    "--pre-include": "-include",
+    "--ptxas-options": "-Xptxas",
+    "--relocatable-device-code": "-rdc",
+    "--system-include": "-isystem",
+    "--threads": "-t",
+}
+
+
+class Option(NamedTuple):
+    name: str  # in its short spelling; the whole word, if it is not known to take a value
+    value: str  # empty if it takes none
+    words: tuple[str, ...]  # as they were written
 
 
 class Flags(NamedTuple):
@@ -19,8 +47,22 @@ class Flags(NamedTuple):
     system_include_dirs: tuple[str, ...]
 
 
+def tokenize(flags: Iterable[str]) -> Iterator[Option]:
+    """Yield each option of an nvcc or g++ command line, with its value."""
+    pending = list(flags)[::-1]
+    while pending:
+        word = pending.pop()
+        match = re.fullmatch(_JOINED, word) or re.fullmatch(_SEPARATE, word)
+        name, value = match.groups("") if match else (word, "")
+        words = [word]
+        # nvcc's -Werror takes a value, and g++'s does not.
+        if match and not value and pending and not (name == "-Werror" and pending[-1][:1] == "-"):
+            words.append(value := pending.pop())
+        yield Option(_SHORT_NAMES.get(name, name), value, tuple(words))
+
+
 def flags_of(value: object, key: str) -> tuple[str, ...]:
-    """One string is split as a shell would. In a list, only an item like "-DA -O3" is."""
+    """Split a manifest's flags as a shell would. In a list, split only items like "-DA -O3"."""
     flags: list[str] = []
     for item in texts_of(value, key):
         forwarded = bool(flags) and flags[-1] in _FORWARDING
@@ -36,33 +78,28 @@ def flags_of(value: object, key: str) -> tuple[str, ...]:
 
 
 def split_search_dirs(flags: Iterable[str]) -> Flags:
-    """Separate the search folders, which identity must know, and drop the job counts."""
+    """Take out the search folders, which the recipe lists apart, and drop `--threads`."""
     kept: list[str] = []
     plain: list[str] = []
     system: list[str] = []
-    words = iter(flags)
-    for flag in words:
-        if search := re.fullmatch(_SEARCH, flag):
-            folders = system if "system" in search[1] else plain
-            folders += filter(None, (search[2] or next(words, "")).split(","))
-        elif threads := re.fullmatch(_THREADS, flag):
-            if not threads[1]:
-                next(words, None)
-        else:
-            group = [flag, next(words, "")] if flag in _FORWARDING else [flag]
-            _check_visible(group)
-            kept += filter(None, group)
+    for name, value, words in tokenize(flags):
+        if name in ("-I", "-isystem"):
+            (plain if name == "-I" else system).extend(filter(None, value.split(",")))
+        elif name != "-t":
+            _check_visible(words)
+            kept += filter(None, words)
     return Flags(tuple(kept), tuple(plain), tuple(system))
 
 
-def _check_visible(group: list[str]) -> None:
-    """Refuse a flag that would change the build in a way that the identity cannot see."""
-    text = " ".join(group)
+def _check_visible(words: tuple[str, ...]) -> None:
+    """Refuse an option that adds an input which the recipe would not record."""
+    text = " ".join(words)
     is_forwarded = text.startswith((*_FORWARDING, "-Wl,", "-Wp,"))
-    if text.startswith(("@", "--options-file", "-optf")) or (
+    starts = [text] if is_forwarded else words
+    if any(start.startswith(("@", "--options-file", "-optf")) for start in starts) or (
         is_forwarded and re.search("[=, ]@", text)
     ):
         raise InputError(f"the flag {text!r} reads flags from a file", "list them in the manifest")
-    for_gcc = text.startswith((*_FORWARDING[:2], "-iquote", "-idirafter"))
-    if for_gcc and re.search(r"(?:^|[=, ])-(?:I|isystem|iquote|idirafter)", text):
+    for_gxx = text.startswith((*TO_GXX, "-iquote", "-idirafter"))
+    if for_gxx and re.search(r"(?:^|[=, ])-(?:I|isystem|iquote|idirafter)", text):
         raise InputError(f"the flag {text!r} hides a search folder", "put it in include_dirs")

@@ -1,4 +1,4 @@
-"""`module.toml`: what a module is."""
+"""Read and write `module.toml`, which describes a module."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -26,7 +26,7 @@ KINDS = tuple(_KEYS)
 
 
 class Manifest(NamedTuple):
-    """The fields are the file's keys. Paths are refs once the manifest is bound to its roots."""
+    """The keys of `module.toml`. After `sources.local.bind`, each path is a ref."""
 
     name: str
     version: str
@@ -40,14 +40,14 @@ class Manifest(NamedTuple):
     patches: tuple[str, ...] = ()
     archs: tuple[Arch, ...] = ()
     cuda: tuple[Cuda, ...] = ()
-    generated: bool = False  # written by a program for one target, so a label may cover several
-    source_flags: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # in place of the flags
+    generated: bool = False  # a program wrote it for one target; one label may cover many such
+    source_flags: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # used instead of `flags`
     embedded_cubins: Mapping[str, str] = MappingProxyType({})
     kernels: Mapping[str, Signature] = MappingProxyType({})
     requires: Mapping[str, str] = MappingProxyType({})
 
     def rewrite(self, path: Callable[[str], str], flag: Callable[[str], str]) -> "Manifest":
-        """This manifest with every path and every flag passed through a function."""
+        """Return a copy with `path` applied to every path, and `flag` to every flag."""
 
         def paths(items: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(dict.fromkeys(map(path, items)))
@@ -65,7 +65,7 @@ class Manifest(NamedTuple):
         )
 
     def to_table(self) -> Table:
-        """The inverse of `parse_manifest`."""
+        """Return the TOML table that `parse_manifest` reads back as this manifest."""
         table = {
             key: [str(item) for item in value] if isinstance(value, tuple) else value
             for key, value in self._asdict().items()
@@ -115,6 +115,7 @@ def parse_manifest(table: Table) -> Manifest:
 
 
 def _check_shape(table: Table) -> str:
+    """Refuse unknown, misplaced and missing keys. Return the module's kind."""
     user_toml.check_keys(table, Manifest._fields)
     kind = user_toml.choice_of(table.get("kind", "cubin"), "kind", KINDS)
     if misplaced := [key for key in table if key not in _KEYS[kind] and table[key]]:

@@ -1,17 +1,16 @@
-"""Loading a `library` bundle into this process."""
+"""Load a `library` bundle into this process."""
 
 import ctypes
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from kernelpkg.cache.entry import REPAIR, Entry
 from kernelpkg.errors import LaunchError
 from kernelpkg.files import list_folder
+from kernelpkg.host import toolkits
 from kernelpkg.model.bundle import LIBRARY_NAME
 
-_TOOLKIT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")
 _DRIVER = ("libcuda.so", "libnvidia-")
 
 _loaded: dict[str, Any] = {}
@@ -22,7 +21,7 @@ def library_path(entry: Entry) -> str:
 
 
 def load_library(entry: Entry) -> Any:
-    """The entry as a `tvm_ffi.Module`. It is loaded once, and never unloaded."""
+    """Return the entry as a `tvm_ffi.Module`. It is loaded once, and never unloaded."""
     path = library_path(entry)
     if path not in _loaded:
         _loaded[path] = _load(entry, path)
@@ -41,19 +40,19 @@ def _load(entry: Entry, path: str) -> Any:
     except (ImportError, OSError, RuntimeError) as error:
         raise LaunchError(
             f"{bundle.name} needs tvm-ffi, which cannot be imported: {error}",
-            "pip install apache-tvm-ffi",
+            "run `pip install apache-tvm-ffi`",
         ) from None
-    missing = [soname for soname in bundle.libraries if not _provide(soname)]
+    missing = [soname for soname in bundle.libraries if not _preload(soname)]
     try:
         return tvm_ffi.load_module(path)
-    except Exception as error:  # tvm-ffi raises whichever kind the library's initialisers name
+    except Exception as error:  # the library's initialisers choose the type
         raise _explain(entry, missing, error) from None
 
 
-def _provide(soname: str) -> bool:
-    """Load a dependency, so that the dynamic linker finds it in the process by its soname.
+def _preload(soname: str) -> bool:
+    """Load a dependency, so that the dynamic linker finds it by soname. Return False if missing.
 
-    Wheels come before the system's copy, since torch will load them and must not find another.
+    Wheels come before the system's copy: torch will load theirs, and must not find another.
     """
     if "/" in soname:
         return False
@@ -62,7 +61,7 @@ def _provide(soname: str) -> bool:
     if soname.startswith(_DRIVER):
         return _opens(soname)  # a toolkit has only stubs of these
     return (
-        any(_opens(f"{folder}/{soname}") for folder in _wheel_folders())
+        any(_opens(f"{wheel}/lib/{soname}") for wheel in toolkits.wheel_folders())
         or _opens(soname)
         or any(_opens(f"{folder}/{soname}") for folder in _toolkit_folders())
     )
@@ -76,17 +75,10 @@ def _opens(name: str, mode: int = 0) -> bool:
     return True
 
 
-def _wheel_folders() -> Iterator[str]:
-    for site in sys.path:
-        top = os.path.abspath(os.path.join(site, "nvidia"))
-        yield from (f"{top}/{wheel}/lib" for wheel in list_folder(top))
-
-
 def _toolkit_folders() -> Iterator[str]:
-    named = filter(None, map(os.environ.get, _TOOLKIT_VARIABLES))
     on_path = (f"{folder}/.." for folder in os.get_exec_path() if os.path.isfile(f"{folder}/nvcc"))
-    usual = (f"/usr/local/{name}" for name in list_folder("/usr/local") if name.startswith("cuda"))
-    for root in (*named, *on_path, sys.prefix, *usual):
+    named = *toolkits.named_folders(), *toolkits.environment_folders()
+    for root in (*named, *on_path, *toolkits.system_folders()):
         yield from (f"{root}/lib64", f"{root}/lib")
         yield from (f"{root}/targets/{cpu}/lib" for cpu in list_folder(f"{root}/targets"))
 

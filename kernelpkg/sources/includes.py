@@ -1,63 +1,41 @@
-"""Finding the headers that C++ text asks for, before and after preprocessing. No I/O."""
+"""Scan C++ text for the headers that it may include, under any condition. No I/O.
+
+Each caller has its own rules for where to look a name up.
+"""
 
 import os
 import re
-from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-_TOKEN = rb'<[\w./+ -]+>|"[^"\n\\]+"'
-_LINE = re.compile(
+_DIRECTIVE = re.compile(
     rb"#[ \t]*(if|elif|define|include_next|include|import|embed)\b((?:[^\n\\]+|\\\r?\n?)*)"
 )
 _COMMENT = re.compile(rb"/\*.*?\*/|\\\r?\n", re.S)
-_INCLUDED = re.compile(rb'\s*(<[^>\n]+>|"[^"\n]+")')
+_TOKEN = rb'<[\w./+ -]+>|"[^"\n\\]+"'
+INCLUDED = re.compile(rb'\s*(<[^>\n]+>|"[^"\n]+")')
 _TESTED = re.compile(rb"\(\s*(%s|[\w./+-]+\.[A-Za-z]\w*)\s*\)" % _TOKEN)
 _WRAPPED = re.compile(rb"__has_include\w*\s*\(\s*(%s)" % _TOKEN)
 _DEFINED = re.compile(rb"\s*\w+[\s=]+(%s|[\w./+-]+\.[A-Za-z]\w*)\s*(?://.*)?" % _TOKEN)
 _COMPUTED_TEST = re.compile(rb"__has_include\w*\s*\(\s*\w")
-
-_RAW_STRING = re.compile(rb'R"([^ ()\\\n"]{0,16})\(.*?\)\1"', re.S)
-_OUTPUT_LINE = re.compile(
-    rb'\n#(?: (\d+) "((?:[^"\\\n]|\\.)*)"([ 1-4]*)|(include_next|include|import) ([<"][^\n]*))'
-)
-
-
-class Lookup(NamedTuple):
-    """One search for a header. A quoted name is tried in `beside`, the asking file's folder."""
-
-    name: str
-    beside: str | None = None
-    resumes: bool = False  # an include_next, which starts part of the way along
+_FIRST_NAME = re.compile(rb'[^"<]*["<]([^">\0]{1,300})[">]')
 
 
 class Includes(NamedTuple):
-    """What a file may ask for, under any condition. Names keep their quotes or angle brackets."""
+    """The header names in one file, with their quotes or angle brackets."""
 
     included: frozenset[str]
-    tested: frozenset[str]  # by __has_include, a macro that may wrap it, or #embed
-    defined: frozenset[str]  # as the whole of a macro, for a computed name to use
-    computes_include: bool
-    computes_test: bool
-
-
-class Preprocessed(NamedTuple):
-    text: bytes
-    files: set[str]
-    lookups: set[Lookup]
-
-
-def lookup_for(token: str, includer: str) -> Lookup:
-    if token.startswith("<"):
-        return Lookup(token[1:-1])
-    return Lookup(token.strip('"'), os.path.dirname(includer))
+    tested: frozenset[str]  # by __has_include, by a macro that may wrap it, or by #embed
+    defined: frozenset[str]  # the whole value of a macro, which `#include MACRO` may use
+    computes_include: bool  # it has `#include MACRO`
+    computes_test: bool  # it has `__has_include(MACRO)`
 
 
 def scan_includes(source: bytes) -> Includes:
+    """Return the header names in `source`, grouped by how each is used."""
     included, tested, defined = set[bytes](), set[bytes](), set[bytes]()
     computes_include = computes_test = False
-    for directive, rest in _LINE.findall(source):
-        line = _COMMENT.sub(b"", rest) if b"\\" in rest or b"/*" in rest else rest
+    for directive, line in _directives(source):
         if b"__has_include" in line:
             tested.update(_WRAPPED.findall(line))
             computes_test |= bool(_COMPUTED_TEST.search(line))
@@ -66,58 +44,27 @@ def scan_includes(source: bytes) -> Includes:
                 defined.add(match[1])
         elif directive.endswith(b"if"):
             tested.update(_TESTED.findall(line))
-        elif match := _INCLUDED.match(line):
+        elif match := INCLUDED.match(line):
             (tested if directive == b"embed" else included).add(match[1])
         else:
             computes_include |= bool(re.fullmatch(rb"\s+\w+\s*(\(.*\))?\s*(//.*)?", line))
-    return Includes(
-        _texts(included), _texts(tested), _texts(defined), computes_include, computes_test
-    )
-
-
-def _texts(tokens: set[bytes]) -> frozenset[str]:
-    return frozenset(map(os.fsdecode, tokens))
+    names = (frozenset(map(os.fsdecode, tokens)) for tokens in (included, tested, defined))
+    return Includes._make((*names, computes_include, computes_test))
 
 
 def scan_flags(flags: Iterable[str]) -> Includes:
+    """Return the header names in the macros that `flags` define."""
     macros = (flag.removeprefix("-D").replace('\\"', '"') for flag in flags if "=" in flag)
     return scan_includes(os.fsencode("".join(f"#define {macro}\n" for macro in macros)))
 
 
-def read_output(output: bytes, source: str, prefix: str) -> Preprocessed:
-    """Read what `g++ -E -dI` wrote, and make it fit to compile.
+def quoted_names(source: bytes) -> set[str]:
+    """Return the first name in quotes or brackets of each #include and #define, however used."""
+    lines = (line for name, line in _directives(source) if name in (b"include", b"define"))
+    return {os.fsdecode(match[1]) for match in map(_FIRST_NAME.match, lines) if match}
 
-    `-dI` echoes each #include that was acted on, with its macros expanded, even where a guard made
-    it a no-op. Those lines are dropped, and `prefix` is put before each file's name.
-    """
-    raw = [edge for match in _RAW_STRING.finditer(output) for edge in match.span()]
-    before = os.fsencode(prefix)
-    stack = [os.fsencode(source)]
-    files = set(stack)
-    asked: set[tuple[bytes, bytes, bytes]] = set()
 
-    def visit(match: re.Match[bytes]) -> bytes:
-        if raw and bisect(raw, match.start()) % 2:
-            return match[0]
-        number, name, flags, directive, token = match.groups()
-        if directive:
-            asked.add((directive, token, stack[-1] if token.startswith(b'"') else b""))
-            return b"\n"
-        if flags.startswith(b" 1"):
-            stack.append(re.sub(rb"\\(.)", rb"\1", name) if b"\\" in name else name)
-            files.add(stack[-1])
-        elif flags.startswith(b" 2") and len(stack) > 1:
-            stack.pop()
-        if name.startswith(b"<"):  # <built-in> or <command-line>
-            return match[0]
-        return b'\n# %s "%s%s"%s' % (number, before, name, flags)
-
-    text = _OUTPUT_LINE.sub(visit, b"\n" + output)[1:]
-    lookups = {
-        lookup_for(os.fsdecode(name[1]), os.fsdecode(includer))._replace(
-            resumes=b"next" in directive
-        )
-        for directive, token, includer in asked
-        if (name := _INCLUDED.match(token))
-    }
-    return Preprocessed(text, set(map(os.fsdecode, files)), lookups)
+def _directives(source: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield each directive's name and the rest of its line, joined and without /* comments */."""
+    for name, rest in _DIRECTIVE.findall(source):
+        yield name, _COMMENT.sub(b"", rest) if b"\\" in rest or b"/*" in rest else rest

@@ -138,7 +138,7 @@ def test_following_the_hint_succeeds_whatever_toolkit_compiles(tmp_path):
 
 
 def test_a_library_that_uses_pythons_full_api_requires_this_python(tmp_path):
-    if not real().has_header("Python.h"):
+    if not real().find_header("Python.h"):
         pytest.skip("needs Python's headers")
     folders = [
         library(tmp_path / name, {"a.cc": "#include <patchlevel.h>\n"}, name=name, cxx_flags=flags)

@@ -31,8 +31,8 @@ def change(text, *numbers, to="fixed"):
 
 def apply(patch, text):
     (parsed,) = parse_diff(patch.encode())
-    content, verdicts = apply_diff(parsed, None if text is None else text.encode())
-    return None if content is None else content.decode(), [verdict.state for verdict in verdicts]
+    content, placements = apply_diff(parsed, None if text is None else text.encode())
+    return None if content is None else content.decode(), [placed.state for placed in placements]
 
 
 def test_each_hunk_gets_its_own_verdict():

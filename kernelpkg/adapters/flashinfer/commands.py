@@ -1,4 +1,4 @@
-"""FlashInfer's compile commands, without what belongs to the machine or to the target."""
+"""Read FlashInfer's compile commands, and separate out what depends on the machine or target."""
 
 import re
 import shlex
@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 from kernelpkg.errors import HostError
 from kernelpkg.model.arch import Arch, parse_arch
-from kernelpkg.model.flags import split_search_dirs
+from kernelpkg.model.flags import split_search_dirs, tokenize
 
 _SEARCH = re.compile(r"(-I|-isystem )(/.*|\$cuda_home.*)")
 _PLAIN = re.compile(r"[\w=,.+-]+")
-_ARCH = re.compile(r"(?:-gencode|--generate-code|-arch|--gpu-architecture)(?:=(.*))?")
-_HOST_COMPILER = re.compile(r"(?:-ccbin|--compiler-bindir)(?:=(.*))?")
 
 
 class NotCovered(HostError):
@@ -27,31 +25,27 @@ class Command(NamedTuple):
 
 
 def read_command(items: Iterable[str], common: Iterable[str]) -> Command:
-    """`items` are as FlashInfer writes them for ninja: shell text, with a variable for `common`."""
+    """Parse the shell text that FlashInfer writes for ninja. `$common_*` stands for `common`."""
     expanded = (
         each for item in items for each in (common if item.startswith("$common_") else [item])
     )
     kept: list[str] = []
     archs: list[Arch] = []
-    words = iter(split(expanded))
-    for word in words:
-        if option := _ARCH.fullmatch(word):
-            archs += map(parse_arch, re.findall(r"sm_[0-9]+[af]?", option[1] or next(words, "")))
-        elif option := _HOST_COMPILER.fullmatch(word):
-            if not option[1]:
-                next(words, None)
-        else:
-            kept.append(word)
+    for name, value, words in tokenize(split(expanded)):
+        if name in ("-gencode", "-arch"):
+            archs += map(parse_arch, re.findall(r"sm_[0-9]+[af]?", value))
+        elif name != "-ccbin":
+            kept += words
     return Command(*split_search_dirs(kept), tuple(dict.fromkeys(archs)))
 
 
 def split(items: Iterable[str]) -> list[str]:
-    """The words that a compiler would get. A search folder stays whole, though it has spaces."""
+    """Return the words that the compiler would get. A search folder with spaces stays whole."""
     words: list[str] = []
     for item in items:
         if (search := _SEARCH.fullmatch(item)) and " -" not in item:
             words += search[1].strip(), search[2]
-        elif _PLAIN.fullmatch(item):  # nearly all are, and shlex is slow enough to show in a hit
+        elif _PLAIN.fullmatch(item):  # the usual case; shlex would slow a hit down
             words.append(item)
         else:
             try:

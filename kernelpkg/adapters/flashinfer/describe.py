@@ -1,11 +1,10 @@
-"""One of FlashInfer's specs as a module's sources. Every name and key comes from here."""
+"""Translate a FlashInfer spec into a module's sources, which give its name and recipe key."""
 
 import functools
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable
-from itertools import pairwise
 from typing import Any
 
 from kernelpkg.adapters.flashinfer import names
@@ -14,12 +13,12 @@ from kernelpkg.adapters.flashinfer.folders import Folders
 from kernelpkg.adapters.flashinfer.installed import part, seeing_cuda
 from kernelpkg.errors import InputError
 from kernelpkg.model.arch import Arch, Cuda
+from kernelpkg.model.flags import tokenize
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.sources.local import Sources, bind
 
 _TOOLKIT = "$cuda_home"
-_FORCED_INCLUDE = ("-include", "--pre-include")
-# Any other field of a spec, if it is set, may change the build in a way that is not seen here.
+# The fields of a spec that are handled here. Any other, if set, might change the build unseen.
 _UNDERSTOOD = frozenset(
     {"name", "sources", "is_class", "needs_device_linking", "post_load_adapter"}
     | {"extra_cflags", "extra_cuda_cflags", "extra_cuda_cflags_by_source"}
@@ -28,7 +27,7 @@ _UNDERSTOOD = frozenset(
 
 
 def describe(spec: Any, cuda: Cuda) -> Sources:
-    """The manifest's `archs` are those that FlashInfer would compile for."""
+    """Return the spec's sources, with the archs FlashInfer would build, or raise NotCovered."""
     _check_fields(spec)
     try:
         with seeing_cuda(cuda):
@@ -36,11 +35,11 @@ def describe(spec: Any, cuda: Cuda) -> Sources:
     except InputError as error:
         raise NotCovered(error.message, error.hint) from None
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
-        raise NotCovered(f"FlashInfer does not say how it is built: {error!r}") from None
+        raise NotCovered(f"its build commands cannot be read from FlashInfer: {error!r}") from None
 
 
 def narrowed(sources: Sources, gpu: Arch) -> Sources | None:
-    """For the one of its archs that suits `gpu` best, if any runs there. The key is the same."""
+    """Return `sources` with only its best arch for `gpu`, or None. The recipe key is unchanged."""
     runnable = [arch for arch in sources.manifest.archs if arch.runs_on(gpu)]
     best = min(runnable, key=lambda arch: arch.preference, default=None)
     return sources._replace(manifest=sources.manifest._replace(archs=(best,))) if best else None
@@ -48,24 +47,24 @@ def narrowed(sources: Sources, gpu: Arch) -> Sources | None:
 
 def _check_fields(spec: Any) -> None:
     if getattr(spec, "embedded_cubin_factory", None):
-        raise NotCovered("it embeds cubins that FlashInfer compiles with code of its own")
+        raise NotCovered("it embeds cubins that FlashInfer compiles in a separate step")
     for field in getattr(spec, "__dataclass_fields__", ()):
         if field not in _UNDERSTOOD and vars(spec).get(field):
             raise NotCovered(f"it sets {field}, which kernelpkg does not know")
 
 
 def _bound(manifest: Manifest) -> Sources:
-    flags = pairwise(manifest.flags + manifest.cxx_flags)
-    forced = [path for flag, path in flags if flag in _FORCED_INCLUDE and os.path.isabs(path)]
+    options = tokenize(manifest.flags + manifest.cxx_flags)
+    forced = [o.value for o in options if o.name == "-include" and os.path.isabs(o.words[-1])]
     folders = Folders()
     folders.add((*manifest.sources, *forced), manifest.include_dirs + manifest.system_include_dirs)
     manifest = manifest.rewrite(folders.ref, folders.contract)
-    in_order = tuple(sorted(manifest.sources))  # some generators list theirs by a glob
+    in_order = tuple(sorted(manifest.sources))  # some generators glob, in no fixed order
     return bind(manifest._replace(sources=in_order), folders.copy())
 
 
 def _manifest(spec: Any) -> Manifest:
-    """The flags come from FlashInfer's own functions, so they follow its versions and patches."""
+    """Make a manifest. FlashInfer's own functions give the flags, so they match its version."""
     ext = part("jit.cpp_ext")
     common = ext.build_common_cflags(_TOOLKIT, spec.extra_include_dirs)
 
@@ -86,8 +85,8 @@ def _manifest(spec: Any) -> Manifest:
         kind="library",
         generated=True,
         sources=tuple(map(str, spec.sources)),
-        include_dirs=_not_the_builders(nvcc.include_dirs + cxx.include_dirs),
-        system_include_dirs=_not_the_builders(nvcc.system_include_dirs + cxx.system_include_dirs),
+        include_dirs=_without_supplied(nvcc.include_dirs + cxx.include_dirs),
+        system_include_dirs=_without_supplied(nvcc.system_include_dirs + cxx.system_include_dirs),
         flags=nvcc.flags,
         cxx_flags=cxx.flags if has_cxx else (),
         source_flags={source: own.flags for source, own in special.items()},
@@ -97,25 +96,25 @@ def _manifest(spec: Any) -> Manifest:
 
 
 @functools.cache
-def _builders_folders() -> set[str]:
+def _supplied_folders() -> set[str]:
     libinfo = sys.modules["tvm_ffi"].libinfo
     tvm_ffi = libinfo.find_include_path(), libinfo.find_dlpack_include_path()
     return {"/usr/include", sysconfig.get_path("include"), *tvm_ffi}
 
 
-def _not_the_builders(folders: Iterable[str]) -> tuple[str, ...]:
-    """The builder supplies the headers of the system, the toolkit, Python and tvm-ffi."""
+def _without_supplied(folders: Iterable[str]) -> tuple[str, ...]:
+    """Drop the folders that the farm supplies: the system's, CUDA's, Python's and tvm-ffi's."""
     return tuple(
         folder
         for folder in dict.fromkeys(folders)
-        if folder not in _builders_folders()
+        if folder not in _supplied_folders()
         and not folder.startswith(_TOOLKIT)
         and not os.path.exists(f"{folder}/cuda_runtime.h")
     )
 
 
 def _is_toolkit_libraries(flag: str) -> bool:
-    """Pods often name these in FLASHINFER_EXTRA_LDFLAGS, to get FlashInfer's own link through."""
+    """Return True for a -L of CUDA's libraries, as often set in FLASHINFER_EXTRA_LDFLAGS."""
     return flag.startswith("-L") and (
         _TOOLKIT in flag
         or any(os.path.exists(f"{flag[2:]}/{name}") for name in ("libcuda.so", "libcudart.so"))

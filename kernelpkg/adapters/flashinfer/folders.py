@@ -1,4 +1,4 @@
-"""A spec's paths as refs, and a copy of those of its files that no package holds.
+"""Turn a spec's paths into refs, and copy those of its files that are in no installed package.
 
 The copy is the module's own root. It has the same layout on every machine:
 
@@ -20,6 +20,7 @@ from kernelpkg.host.facts import package_folder
 from kernelpkg.model import codec, refs
 from kernelpkg.model.limits import MIB
 from kernelpkg.sources.hashing import hash_source, stamp_of
+from kernelpkg.sources.includes import quoted_names
 
 _WORKSPACE = {
     "generated": "FLASHINFER_GEN_SRC_DIR",
@@ -27,14 +28,13 @@ _WORKSPACE = {
     "cubins": "FLASHINFER_CUBIN_DIR",
 }
 _SOURCE = re.compile(r"[^.]+|.*\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hxx|inc|inl|ipp|tcc|def)")
-_MENTION = re.compile(rb'^\s*#\s*(?:include|define)\b[^"<\n]*["<]([^">\n\0]{1,300})[">]', re.M)
 _MOST_ENTRIES = 20_000
 _MOST_BYTES = 256 * MIB
 _REWRITE_SECONDS = 1.0
 
 
 class Folders:
-    """Add a spec's sources and search folders; then `ref` names them and `copy` gathers them."""
+    """The files of one spec. Call `add` first, then `ref`, `contract` and `copy`."""
 
     def __init__(self) -> None:
         env = part("jit.env")
@@ -44,7 +44,7 @@ class Folders:
         }
         package = package_folder("flashinfer") or ""
         self._known = {package: "${flashinfer}"}
-        for name in list_folder(f"{package}/data"):  # links, in an editable install
+        for name in list_folder(f"{package}/data"):  # symlinks in an editable install
             self._known[os.path.realpath(f"{package}/data/{name}")] = f"${{flashinfer}}/data/{name}"
         self._known |= {folder: name for name, folder in self._workspace.items()}
         self._files: dict[str, bytes] = {}
@@ -67,13 +67,13 @@ class Folders:
                 self._size += len(self._files[file])
                 if self._size > _MOST_BYTES:
                     raise NotCovered(f"its own files exceed the limit of {_MOST_BYTES // MIB} MiB")
-                files += self._mentioned(file)
+                files += self._included_by(file)
 
     def ref(self, path: str) -> str:
         return self._ref(os.path.realpath(path))
 
     def contract(self, flag: str) -> str:
-        """A flag with a ref in place of each path of the module's own."""
+        """Return `flag` with each of the module's paths replaced by its ref."""
         if flag.startswith("/") and os.path.realpath(flag) in self._files:
             return f"${{.}}/{self.ref(flag)}"
         for name, folder in self._workspace.items():
@@ -86,7 +86,7 @@ class Folders:
         """Copy the module's own files, and return the roots to bind its manifest to.
 
         The copy is named by its content, so it never changes. A module with no files of its own
-        gets an empty folder, since a recording of it has a folder too.
+        gets an empty folder, so that it has the same roots as its recording.
         """
         contents = {self._ref(file): data for file, data in self._files.items()}
         digests = {ref: codec.sha256(data) for ref, data in contents.items()}
@@ -112,9 +112,9 @@ class Folders:
     def _is_own(self, path: str) -> bool:
         return not (self._known_ref(path) or "").startswith("${")
 
-    def _mentioned(self, file: str) -> Iterator[str]:
-        """The files that this one may include, even through a macro or under an `#if`."""
-        for name in map(os.fsdecode, set(_MENTION.findall(self._files[file]))):
+    def _included_by(self, file: str) -> Iterator[str]:
+        """Yield the module's own files that `file` may include, even by a macro or under `#if`."""
+        for name in quoted_names(self._files[file]):
             for folder in (os.path.dirname(file), *self._searched):
                 path = os.path.normpath(f"{folder}/{name}")
                 if os.path.isfile(path) and self._is_own(path):
@@ -128,7 +128,7 @@ def _below(path: str, known: Mapping[str, str]) -> str | None:
 
 
 def _in_package(path: str) -> str | None:
-    """Another installed package's file, such as NVSHMEM's or an engine's."""
+    """Return the ref of a file in another installed package, such as NVSHMEM, or None."""
     if "-packages/" in path:
         for site in map(os.path.realpath, sys.path):
             name, slash, rest = path.removeprefix(f"{site}/").partition("/")
@@ -148,7 +148,7 @@ def _sources_in(top: str) -> Iterator[str]:
 
 
 def _read_whole(path: str) -> bytes:
-    """Ranks that start together each empty and rewrite the same generated file: wait that out."""
+    """Read a file once it stops changing. Ranks that start together all rewrite such files."""
     deadline = time.monotonic() + _REWRITE_SECONDS
     try:
         while True:
