@@ -1,8 +1,10 @@
-import shutil
+import json
+import os
 
 import pytest
 
-from tests.farm.kit import Toolkit
+from tests.farm.kit import NO_RUNTIME_HEADER, Toolkit
+from tests.support.program import edit
 
 
 @pytest.fixture
@@ -12,15 +14,31 @@ def toolkit(tmp_path, monkeypatch):
     return kit
 
 
+@pytest.fixture
+def quick_scale(scale):
+    """The `scale` module, compiled without cuda_runtime.h."""
+    edit(scale / "module.toml", '["-DOFFSET=0"]', json.dumps(["-DOFFSET=0", *NO_RUNTIME_HEADER]))
+    return scale
+
+
 @pytest.fixture(scope="session")
-def answers(tmp_path_factory):
-    return tmp_path_factory.mktemp("answers")
+def new_cache(tmp_path_factory):
+    """A function that makes an empty cache, in which the compilers are already inspected.
+
+    All tests and xdist workers share those answers, as each is filed by its program and PATH.
+    """
+    top = tmp_path_factory.getbasetemp()
+    answers = (top.parent if "PYTEST_XDIST_WORKER" in os.environ else top) / "compilers"
+    answers.mkdir(exist_ok=True)
+
+    def make(folder):
+        (folder / "units").mkdir(parents=True)
+        (folder / "units" / "compilers").symlink_to(answers)
+        return folder
+
+    return make
 
 
 @pytest.fixture(autouse=True)
-def shared_answers(cache, answers):
-    """Asking each compiler what it is, once for every test's cache, would double the run."""
-    shutil.copytree(answers, cache / "units" / "compilers")
-    yield
-    if (cache / "units" / "compilers").is_dir() and not any(answers.iterdir()):
-        shutil.copytree(cache / "units" / "compilers", answers, dirs_exist_ok=True)
+def inspected_compilers(cache, new_cache):
+    new_cache(cache)

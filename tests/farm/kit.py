@@ -18,6 +18,8 @@ from tests.support.program import report
 
 KERNEL = 'extern "C" __global__ void k(int* out) { *out = VALUE; }\n'
 SLIM = {"PATH": "/nonexistent", "CUDA_HOME": None}  # no g++, so only NVRTC can be used
+# nvcc includes cuda_runtime.h in every unit, which is three quarters of a small unit's cost.
+NO_RUNTIME_HEADER = ["-D__CUDA_RUNTIME_H__", "-include", "device_launch_parameters.h"]
 
 
 @functools.cache
@@ -44,6 +46,11 @@ def module(folder, files=None, **manifest):
         table["kernels"] = {"k": {"params": ["out: ptr"]}}
     files = {"k.cu": KERNEL.replace("VALUE", "1")} if files is None else files
     return write(folder, files | {"module.toml": tomli_w.dumps(table | manifest)})
+
+
+def quick_module(folder, files=None, flags=(), **manifest):
+    """A `module` without cuda_runtime.h, for tests that are not about headers."""
+    return module(folder, files, flags=[*NO_RUNTIME_HEADER, *flags], **manifest)
 
 
 def build(*arguments, code=0, **options):

@@ -11,7 +11,7 @@ from kernelpkg.errors import BuildError, InputError
 from kernelpkg.model.arch import parse_arch, parse_archs
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.signature import parse_param
-from tests.farm.kit import KERNEL, SLIM, build_one, bundle_of, module, real, write
+from tests.farm.kit import KERNEL, SLIM, build_one, bundle_of, module, quick_module, real, write
 from tests.support.program import kernelpkg
 
 EVERY_TYPE = """\
@@ -100,7 +100,7 @@ def test_a_gencode_that_contradicts_the_target_is_refused(tmp_path, toolkit):
 
 def test_a_cubin_of_another_arch_is_refused(tmp_path, toolkit):
     toolkit.before_ptxas('set -- "$@" -arch=sm_86')
-    cell = build_one(module(tmp_path / "m"), "--arch", "8.0", code=1)
+    cell = build_one(quick_module(tmp_path / "m"), "--arch", "8.0", code=1)
     assert "was compiled for sm_86" in cell["error"]
 
 

@@ -14,7 +14,7 @@ from kernelpkg.errors import BuildError
 from kernelpkg.host.probe import find_host
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.local import load_sources
-from tests.farm.kit import KERNEL, build, build_one, module, slices, write
+from tests.farm.kit import KERNEL, build, build_one, quick_module, slices, write
 from tests.support import processes
 from tests.support.mounts import KERNELPKG, with_own_mounts
 from tests.support.program import eventually, finish, kernelpkg, start
@@ -38,7 +38,9 @@ def test_each_failure_has_its_own_message_and_stops_no_other_cell(tmp_path, tool
         "hungry": KERNEL.replace("VALUE", "2"),
     }
     for name, text in sources.items():
-        module(tmp_path / "all" / name, {f"{name}.cu": text}, name=name, sources=[f"{name}.cu"])
+        quick_module(
+            tmp_path / "all" / name, {f"{name}.cu": text}, name=name, sources=[f"{name}.cu"]
+        )
     toolkit.before_ptxas('case "$*" in *hungry*) kill -9 $$; esac')
     cells = {cell["name"]: cell for cell in build(tmp_path / "all", code=1)}
     assert cells.pop("fine")["state"] == "built"
@@ -73,7 +75,9 @@ def test_kinds_of_failure(status, output, kind):
 def test_a_compile_error_is_remembered_until_an_input_changes(tmp_path, toolkit):
     runs = tmp_path / "runs"
     toolkit.program("bin/nvcc", f'echo >>{runs}; exec {toolkit.original}/bin/nvcc "$@"')
-    folder = module(tmp_path / "m", {"k.cu": '#include "v.h"\n' + KERNEL}, include_dirs=["inc"])
+    folder = quick_module(
+        tmp_path / "m", {"k.cu": '#include "v.h"\n' + KERNEL}, include_dirs=["inc"]
+    )
 
     def runs_a_compiler(said, **options):
         runs.write_text("")
@@ -91,16 +95,16 @@ def test_a_compile_error_is_remembered_until_an_input_changes(tmp_path, toolkit)
     assert build_here(folder)[0].bundle.name == "m"
 
 
-def test_a_memory_failure_is_not_remembered(scale, toolkit):
+def test_a_memory_failure_is_not_remembered(quick_scale, toolkit):
     toolkit.before_ptxas("kill -9 $$")
-    assert "ran out of memory" in build_here(scale)[0].message
+    assert "ran out of memory" in build_here(quick_scale)[0].message
     toolkit.before_ptxas("")
-    assert build_here(scale)[0].bundle.name == "scale"
+    assert build_here(quick_scale)[0].bundle.name == "scale"
 
 
-def test_a_unit_killed_in_company_is_tried_again_alone(scale, toolkit, tmp_path):
+def test_a_unit_killed_beside_another_is_tried_again_alone(quick_scale, toolkit, tmp_path):
     toolkit.before_ptxas(f'case "$*" in *sm_90*) mkdir {tmp_path}/once && kill -9 $$; esac')
-    result = kernelpkg("build", scale, "--jobs=2", "--trace", tmp_path / "trace")
+    result = kernelpkg("build", quick_scale, "--jobs=2", "--trace", tmp_path / "trace")
     assert "trying again with fewer jobs beside it" in result.stderr
     *others, retry = slices(tmp_path / "trace", "compile")
     assert sorted(event["args"]["result"] for event in others) == ["memory", "ok"]
@@ -118,9 +122,13 @@ def test_sixteen_callers_and_three_commands_compile_once(scale, toolkit):
 
 
 @pytest.mark.skipif(not Path("/proc/self/autogroup").exists(), reason="needs autogroups")
-def test_a_background_compiler_is_in_a_session_of_low_priority(scale, toolkit, tmp_path):
+def test_a_background_compiler_is_in_a_session_of_low_priority(quick_scale, toolkit, tmp_path):
     toolkit.before_ptxas(f"(nice; cat /proc/self/autogroup) >{tmp_path}/priority")
-    finish(start("-c", "import kernelpkg, sys; assert kernelpkg.get(sys.argv[1]).wait(300)", scale))
+    finish(
+        start(
+            "-c", "import kernelpkg, sys; assert kernelpkg.get(sys.argv[1]).wait(300)", quick_scale
+        )
+    )
     of_process, *_, of_session = (tmp_path / "priority").read_text().split()
     assert int(of_session) == int(of_process) == min(os.nice(0) + 10, 19)
 
@@ -138,7 +146,7 @@ def test_eight_ranks_try_a_failing_build_once(scale, toolkit):
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_build_leaves_no_compiler_and_resumes(tmp_path, toolkit, cache, ending):
     files = {"k.cu": KERNEL.replace("VALUE", "1"), "other.cu": "__device__ int other;\n"}
-    folder = module(tmp_path / "m", files, sources=list(files))
+    folder = quick_module(tmp_path / "m", files, sources=list(files))
     toolkit.before_ptxas('case "$*" in *other*) sleep 600 & sleep 600; esac')
     builder = start("-m", "kernelpkg", "build", folder, "--jobs=2")
     eventually(lambda: toolkit.compiles == 2 and list(cache.glob("units/*.code")))
@@ -151,15 +159,15 @@ def test_an_interrupted_build_leaves_no_compiler_and_resumes(tmp_path, toolkit, 
     assert not list((cache / "tmp").iterdir())
 
 
-def test_with_many_jobs_helper_processes_preprocess_and_die_with_the_builder(tmp_path, toolkit):
+def test_with_many_jobs_worker_processes_preprocess_and_die_with_the_builder(tmp_path, toolkit):
     files = {f"{n}.cu": f"__device__ int n{n};" for n in range(5)} | {"k.cu": KERNEL}
-    folder = module(tmp_path / "m", files, sources=list(files), flags=["-DVALUE=1"])
+    folder = quick_module(tmp_path / "m", files, sources=list(files), flags=["-DVALUE=1"])
     nvcc = f'exec {toolkit.original}/bin/nvcc "$@"'
     toolkit.program("bin/nvcc", f'case "$*" in *--keep*) sleep 600; esac; {nvcc}')
     builder = start("-m", "kernelpkg", "build", folder, "--jobs=6")
     eventually(lambda: list(processes.mentioning(tmp_path).values()).count("sleep 600 ") == 6)
     builder.kill()
-    builder.communicate(timeout=60)  # the helpers hold these pipes too
+    builder.communicate(timeout=60)  # the workers hold these pipes too
     eventually(lambda: not processes.mentioning(tmp_path), timeout=20)
     toolkit.program("bin/nvcc", nvcc)
     assert build_one(folder, "--jobs=6")["compiled"] == 6

@@ -6,7 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.farm.kit import KERNEL, SLIM, build_one, bundle_of, differences, module, real, write
+from tests.farm.kit import (
+    KERNEL,
+    SLIM,
+    build_one,
+    bundle_of,
+    differences,
+    module,
+    quick_module,
+    real,
+    write,
+)
 
 SOURCE = """\
 #include <cuda_fp16.h>
@@ -83,7 +93,7 @@ def test_include_next_and_line_directives_hide_nothing(tmp_path):
         "a/v.h": "#include_next <v.h>\n",
         "c/v.h": "#define VALUE 3\n",
     }
-    folder = module(tmp_path / "m", files, include_dirs=["a", "b", "c"])
+    folder = quick_module(tmp_path / "m", files, include_dirs=["a", "b", "c"])
     cell = build_one(folder)
     assert set(bundle_of(cell).inputs.files) == set(files)
     write(folder, {"b/v.h": "", "v.h": ""})
@@ -98,7 +108,7 @@ def test_a_toolkit_and_a_cache_within_the_module_are_not_inputs(tmp_path, toolki
 def test_directives_in_a_raw_string_reach_the_compiler_untouched(tmp_path):
     text = '\n#include <inner.h>\n# 1 "inner.h" 1\n'
     source = f'__device__ char text[] = R"x({text})x";\n' + KERNEL.replace("VALUE", "text[*out]")
-    cell = build_one(module(tmp_path / "m", {"k.cu": source}))
+    cell = build_one(quick_module(tmp_path / "m", {"k.cu": source}))
     assert text.encode() in Path(cell["path"], "k.cubin").read_bytes()
 
 
@@ -106,7 +116,7 @@ def test_a_flag_stays_text_and_a_warning_is_kept(tmp_path, cache):
     source = "#warning careful\n__device__ char text[] = TEXT;\n" + KERNEL.replace(
         "VALUE", "text[*out]"
     )
-    cell = build_one(module(tmp_path / "m", {"k.cu": source}, flags=['-DTEXT="$HOME `id`"']))
+    cell = build_one(quick_module(tmp_path / "m", {"k.cu": source}, flags=['-DTEXT="$HOME `id`"']))
     assert b"$HOME `id`" in Path(cell["path"], "k.cubin").read_bytes()
     assert f"{tmp_path}/m/k.cu:1:2: warning" in next((cache / "logs").iterdir()).read_text()
 
@@ -127,18 +137,18 @@ def test_variables_that_steer_a_compiler_are_cleared(scale, tmp_path, cache):
     assert build_one(scale, "--arch", "9.0", env=variables)["digest"] == clean["digest"]
 
 
-def test_an_edit_during_the_build_spoils_it_even_if_put_back(scale, toolkit, cache):
-    header = scale / "include" / "factor.cuh"
+def test_an_edit_during_the_build_spoils_it_even_if_put_back(quick_scale, toolkit, cache):
+    header = quick_scale / "include" / "factor.cuh"
     toolkit.before_ptxas(f"cp -p {header} keep; echo >>{header}; cp -p keep {header}")
-    cell = build_one(scale, "--arch", "9.0", code=1)
+    cell = build_one(quick_scale, "--arch", "9.0", code=1)
     assert "changed during the build: include/factor.cuh was written to" in cell["error"]
     assert not (cache / "bundles").exists()
-    assert build_one(scale, "--arch", "9.0")["state"] == "built"
+    assert build_one(quick_scale, "--arch", "9.0")["state"] == "built"
 
 
-def test_a_header_that_appears_during_the_build_spoils_it(scale, toolkit):
-    toolkit.before_ptxas(f"touch {scale}/factor.cuh")
-    assert "factor.cuh is new" in build_one(scale, "--arch", "9.0", code=1)["error"]
+def test_a_header_that_appears_during_the_build_spoils_it(quick_scale, toolkit):
+    toolkit.before_ptxas(f"touch {quick_scale}/factor.cuh")
+    assert "factor.cuh is new" in build_one(quick_scale, "--arch", "9.0", code=1)["error"]
 
 
 PRIVATE_NAMES = """\
@@ -151,7 +161,7 @@ static __device__ __noinline__ int next() { assert(count); return __half2int_rn(
 
 
 @pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])
-def test_bundles_are_identical_from_any_folder(tmp_path, compiler):
+def test_bundles_are_identical_from_any_folder(tmp_path, new_cache, compiler):
     """Private symbols, __FILE__ and line tables are where nvcc itself records paths and times."""
     real(compiler)
     source = PRIVATE_NAMES + KERNEL.replace("VALUE", "next()")
@@ -161,6 +171,8 @@ def test_bundles_are_identical_from_any_folder(tmp_path, compiler):
         options = {"sources": ["s r,c/k$.cu"], "include_dirs": ["in, c"], "flags": ["-lineinfo"]}
         folder = module(tmp_path / name / "m", files, **options)
         os.utime(folder / "s r,c/k$.cu", (len(name), len(name)))
-        env = {"KERNELPKG_CACHE": tmp_path / name / "cache"} | (SLIM if compiler == "nvrtc" else {})
+        env = {"KERNELPKG_CACHE": new_cache(tmp_path / name / "cache")} | (
+            SLIM if compiler == "nvrtc" else {}
+        )
         digests.add(build_one(folder, env=env)["digest"])
     assert len(digests) == 1

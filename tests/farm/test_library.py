@@ -12,7 +12,16 @@ from build_farm.toolchains.components import how_to_get
 from kernelpkg.errors import FormatError
 from kernelpkg.host import facts
 from kernelpkg.model.arch import Cuda, parse_arch
-from tests.farm.kit import build, build_one, bundle_of, differences, module, real, write
+from tests.farm.kit import (
+    build,
+    build_one,
+    bundle_of,
+    differences,
+    module,
+    quick_module,
+    real,
+    write,
+)
 from tests.support.program import REPO, python
 
 pytest.importorskip("tvm_ffi")
@@ -85,7 +94,9 @@ def test_flags_cubins_and_the_linkers_files(tmp_path):
     assert differences(folder, cell) == ["early/libhelper.so is new, and would be included"]
 
 
-def test_a_device_linked_library_that_calls_the_driver_is_identical_from_any_folder(tmp_path):
+def test_a_device_linked_library_that_calls_the_driver_is_identical_from_any_folder(
+    tmp_path, new_cache
+):
     files = {
         "k.cu": """
             #include <cuda.h>
@@ -97,7 +108,7 @@ def test_a_device_linked_library_that_calls_the_driver_is_identical_from_any_fol
     cells = [
         build_one(
             library(tmp_path / name, files, flags=["-rdc=true", "-lineinfo"]),
-            env={"KERNELPKG_CACHE": tmp_path / name / "cache"},
+            env={"KERNELPKG_CACHE": new_cache(tmp_path / name / "cache")},
         )
         for name in ("one", "and another")
     ]
@@ -154,7 +165,7 @@ def test_an_rpath_is_refused(tmp_path):
 
 
 def test_the_elf_reader_raises_only_format_errors(tmp_path):
-    cell = build_one(module(tmp_path / "m"), "--arch=9.0a")
+    cell = build_one(quick_module(tmp_path / "m"), "--arch=9.0a")
     cubin = Path(cell["path"], "k.cubin").read_bytes()
     assert elf.cubin_arch(cubin) == parse_arch("9.0a")
     program = Path(shutil.which("true")).read_bytes()

@@ -9,7 +9,17 @@ from contextlib import suppress
 
 import pytest
 
-from tests.farm.kit import KERNEL, build, build_one, bundle_of, module, real, slices, write
+from tests.farm.kit import (
+    KERNEL,
+    build,
+    build_one,
+    bundle_of,
+    module,
+    quick_module,
+    real,
+    slices,
+    write,
+)
 from tests.support.program import edit, finish, kernelpkg, start
 
 
@@ -31,17 +41,18 @@ def test_archs_come_from_flags_then_the_manifest_then_the_machine(scale, tmp_pat
 
 
 def test_a_published_cell_is_not_built_and_a_new_label_is_only_added(
-    scale, tmp_path, toolkit, cache
+    quick_scale, tmp_path, toolkit, cache, new_cache
 ):
-    publish = scale, "--publish", tmp_path / "r"
+    publish = quick_scale, "--publish", tmp_path / "r"
     build(*publish, "--arch", "9.0")
     assert not (cache / "bundles").exists()
     shutil.rmtree(cache)
+    new_cache(cache)
     plan = build(*publish, "--dry-run")
     assert states(plan) == [("scale", "sm_80", "planned"), ("scale", "sm_90", "published")]
     assert "only the label 2.0 is new" in build_one(*publish, "--arch=9.0", "--label=2.0")["reason"]
     kernelpkg("download-kernels", "scale==2.0", "--registry", tmp_path / "r")
-    edit(scale / "include/factor.cuh", "2.0f", "3.0f")
+    edit(quick_scale / "include/factor.cuh", "2.0f", "3.0f")
     assert "+patched" in build_one(*publish, "--arch", "9.0", code=1)["hint"]
     assert toolkit.compiles == 1
 
@@ -55,13 +66,17 @@ def test_a_release_that_cannot_build_an_arch_is_skipped_if_another_can(tmp_path)
     assert "toolchain install 11.8" in cell["hint"]
 
 
-def test_shards_cover_the_matrix_once_and_publish_together(tmp_path):
+def test_shards_cover_the_matrix_once_and_publish_together(tmp_path, new_cache):
     for name in "ab":
-        module(tmp_path / "all" / name, name=name, archs=["8.0", "9.0"])
+        quick_module(tmp_path / "all" / name, name=name, archs=["8.0", "9.0"])
     arguments = "build", tmp_path / "all", "--publish", tmp_path / "r"
     shards = [
         start(
-            "-m", "kernelpkg", *arguments, f"--shard={n}/3", env={"KERNELPKG_CACHE": tmp_path / n}
+            "-m",
+            "kernelpkg",
+            *arguments,
+            f"--shard={n}/3",
+            env={"KERNELPKG_CACHE": new_cache(tmp_path / n)},
         )
         for n in "123"
     ]
@@ -76,7 +91,7 @@ def test_only_the_units_that_read_a_changed_file_are_compiled_again(tmp_path, to
         "other.cu": "__device__ int other;\n",
         "v.h": "#define VALUE 1 // one\n",
     }
-    folder = module(tmp_path / "m", files, sources=["k.cu", "other.cu"])
+    folder = quick_module(tmp_path / "m", files, sources=["k.cu", "other.cu"])
     first = build_one(folder)
     edit(folder / "v.h", "1 //", "2 //")
     assert (build_one(folder)["compiled"], toolkit.compiles) == (1, 3)
@@ -99,26 +114,26 @@ def test_only_the_units_that_read_a_changed_file_are_compiled_again(tmp_path, to
 
 
 def test_two_modules_with_the_same_unit_compile_it_once(tmp_path, toolkit):
-    cells = build(*(module(tmp_path / name, name=name) for name in "ab"))
+    cells = build(*(quick_module(tmp_path / name, name=name) for name in "ab"))
     assert [cell["state"] for cell in cells] == ["built", "built"]
     assert toolkit.compiles == 1
 
 
-def test_gc_may_empty_the_store_in_the_middle_of_a_build(scale, toolkit, cache):
+def test_gc_may_empty_the_store_in_the_middle_of_a_build(quick_scale, toolkit, cache):
     toolkit.before_ptxas(f"rm -rf {cache}/units {cache}/logs {cache}/failures {cache}/times.json")
-    assert [cell["state"] for cell in build(scale)] == ["built", "built"]
+    assert [cell["state"] for cell in build(quick_scale)] == ["built", "built"]
 
 
 def test_all_is_preprocessed_first_and_then_the_longest_goes_first(tmp_path, toolkit):
     def rebuild(value):
         for name in "abc":
             source = {f"{name}.cu": KERNEL.replace("VALUE", value)}
-            module(tmp_path / "all" / name, source, name=name, sources=list(source))
+            quick_module(tmp_path / "all" / name, source, name=name, sources=list(source))
         build(tmp_path / "all", "--jobs=1", "--trace", tmp_path / "trace")
         return slices(tmp_path / "trace", "preprocess"), slices(tmp_path / "trace", "compile")
 
     toolkit.before_ptxas(
-        'case "$*" in *c.ptx*) i=0; while [ $((i+=1)) -lt 700000 ]; do :; done; esac'
+        'case "$*" in *c.ptx*) i=0; while [ $((i+=1)) -lt 300000 ]; do :; done; esac'
     )
     rebuild("1")
     toolkit.before_ptxas("")
@@ -151,10 +166,10 @@ def test_bad_input_is_named(arguments, said):
     assert said in kernelpkg("build", *arguments, code=1).stderr
 
 
-def test_a_terminal_shows_the_time_left(scale, toolkit):
+def test_a_terminal_shows_the_time_left(quick_scale, toolkit):
     toolkit.before_ptxas("sleep 0.6")
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "kernelpkg", "build", scale, "--arch=9.0"]
+    command = [sys.executable, "-m", "kernelpkg", "build", quick_scale, "--arch=9.0"]
     env = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=env) as process:
         os.close(theirs)

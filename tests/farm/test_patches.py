@@ -9,7 +9,17 @@ from build_farm.patching.diff import apply_diff, parse_diff
 from build_farm.patching.series import apply_patches
 from kernelpkg.errors import InputError
 from kernelpkg.sources.local import load_sources
-from tests.farm.kit import KERNEL, SLIM, build_one, bundle_of, differences, module, real, write
+from tests.farm.kit import (
+    KERNEL,
+    SLIM,
+    build_one,
+    bundle_of,
+    differences,
+    module,
+    quick_module,
+    real,
+    write,
+)
 from tests.support.program import kernelpkg
 
 TEXT = "".join(f"line {n}\n" for n in range(1, 41))
@@ -137,9 +147,9 @@ def test_a_patch_recompiles_only_the_units_that_read_its_file(tmp_path, toolkit)
     files = {"k.cu": "#include <lib/v.h>\n" + KERNEL, "other.cu": "__device__ int other;\n"}
     upstream = write(tmp_path / "upstream", {"data/include/lib/v.h": "#define VALUE 1\n"})
     options = {"sources": list(files), "include_dirs": ["../upstream/data/include"]}
-    build_one(module(tmp_path / "m", files, **options))
+    build_one(quick_module(tmp_path / "m", files, **options))
     files["p.patch"] = diff("#define VALUE 1\n", "#define VALUE 2\n", "include/lib/v.h")
-    folder = module(tmp_path / "m", files, patches=["p.patch"], **options)
+    folder = quick_module(tmp_path / "m", files, patches=["p.patch"], **options)
     assert (build_one(folder)["compiled"], toolkit.compiles) == (1, 3)
 
     write(upstream, {"data/include/lib/v.h": "#define VALUE 2\n"})
@@ -153,7 +163,7 @@ def test_a_patch_recompiles_only_the_units_that_read_its_file(tmp_path, toolkit)
 def test_an_absolute_include_cannot_get_round_a_patch(tmp_path):
     files = {"k.cu": f'#include "{tmp_path}/m/v.h"\n' + KERNEL, "v.h": "#define VALUE 1\n"}
     files["p.patch"] = diff(files["v.h"], "#define VALUE 2\n", "v.h")
-    folder = module(tmp_path / "m", files, patches=["p.patch"])
+    folder = quick_module(tmp_path / "m", files, patches=["p.patch"])
     assert "v.h is patched, but" in build_one(folder, code=1)["error"]
 
 

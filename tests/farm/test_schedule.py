@@ -77,7 +77,7 @@ def test_a_finished_job_leaves_its_span_and_none_of_its_data():
     assert [(span.name, span.result) for span in scheduler.spans] == [("unit", "ok")]
 
 
-def test_each_retry_halves_the_company():
+def test_each_retry_halves_the_jobs_beside_it():
     node = Machine(cpus=8, memory=80, room=0)
     outcomes = run([node], **{name: (9 if name == "a" else 1, 1, NEW) for name in "abcdefgh"})
     assert [outcome.failure for outcome in outcomes] == [None] * 8

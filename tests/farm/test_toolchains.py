@@ -9,7 +9,7 @@ from build_farm.toolchains.toolchain import Need, Toolchain, choose
 from kernelpkg.errors import BuildError
 from kernelpkg.model.arch import Cuda, parse_arch, parse_archs
 from kernelpkg.model.host import Host
-from tests.farm.kit import SLIM, build_one, module, real, toolchains
+from tests.farm.kit import SLIM, build_one, module, quick_module, real, toolchains
 from tests.support.program import kernelpkg, python, report
 
 
@@ -23,7 +23,7 @@ def test_cuda_home_is_the_default_if_it_is_whole(toolkit, tmp_path):
     assert listed("CUDA_HOME", env={"CUDA_HOME": tmp_path})["state"] == "there is no such file"
     toolkit.program("bin/ptxas", "echo 'Cuda compilation tools, release 11.2, V11.2.1'")
     assert "its ptxas is of CUDA 11.2" in listed("CUDA_HOME")["state"]
-    assert build_one(module(tmp_path / "m"))["state"] == "built"
+    assert build_one(quick_module(tmp_path / "m"))["state"] == "built"
 
 
 def test_headers_of_another_release_rule_a_toolkit_out(toolkit):
@@ -40,12 +40,13 @@ def test_headers_of_another_release_rule_a_toolkit_out(toolkit):
     assert "supports g++ up to 4" in listed("CUDA_HOME")["state"]
 
 
-def test_every_toolkit_of_one_release_gives_the_same_bundle(scale, tmp_path):
+def test_every_toolkit_of_one_release_gives_the_same_bundle(scale, tmp_path, new_cache):
     twins = [t for t in toolchains() if t.versions == real().versions]
     if len(twins) < 2:
         pytest.skip("needs one CUDA release installed twice")
     homes = [{"CUDA_HOME": f"{t.environment['CICC_PATH']}/../.."} for t in twins[:2]]
-    envs = [home | {"KERNELPKG_CACHE": tmp_path / str(n)} for n, home in enumerate(homes)]
+    caches = [new_cache(tmp_path / name) for name in "ab"]
+    envs = [home | {"KERNELPKG_CACHE": c} for home, c in zip(homes, caches, strict=True)]
     assert len({build_one(scale, "--arch=9.0", env=env)["digest"] for env in envs}) == 1
 
 
@@ -153,11 +154,11 @@ def test_a_release_is_downloaded_and_builds(release, scale):
         "-gencode=arch=compute_90,code=[sm_90,compute_90]",
     ],
 )
-def test_both_compilers_see_the_same_macros(tmp_path, flags):
+def test_both_compilers_see_the_same_macros(tmp_path, new_cache, flags):
     real("nvrtc")
     source = 'static_assert(A == 1 && B == 2, "");\nextern "C" __global__ void k(int* out) {}'
     folder = module(tmp_path / "m", {"k.cu": source}, flags=flags)
-    slim = SLIM | {"KERNELPKG_CACHE": tmp_path / "slim"}
+    slim = SLIM | {"KERNELPKG_CACHE": new_cache(tmp_path / "slim")}
     assert [build_one(folder, env=env)["compiler"].split()[0] for env in (None, slim)] == [
         "nvcc",
         "nvrtc",
