@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from build_farm.cell_build import BuildContext
-from build_farm.destinations import ToCache, ToRegistry
 from build_farm.farm import build_cells
 from build_farm.patching.series import apply_patches
 from build_farm.plan.cell import Cell, CellResult, Destination
 from build_farm.plan.matrix import Matrix, cell_for_host, make_plan
 from build_farm.schedule.node import LocalNode, Node
 from build_farm.schedule.trace import tracing
+from build_farm.to_cache import ToCache
 from build_farm.toolchains.find import find_toolchains
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import Cache
@@ -76,14 +76,13 @@ def _destination(options: BuildOptions, cache: Cache, settings: Settings) -> Ite
     if not options.publish:
         yield ToCache(cache)
         return
-    from build_farm.publish import Publisher  # slow: it imports the registries' clients
+    from build_farm.publish import Publisher, ToRegistry  # slow: it imports the HTTP client
 
     publisher = Publisher(options.publish, settings, options.keys, options.dry_run)
     try:
-        yield ToRegistry(publisher, options.dry_run)
+        yield ToRegistry(publisher)
     finally:
-        if not options.dry_run:
-            publisher.finish()
+        publisher.finish()
 
 
 @contextmanager

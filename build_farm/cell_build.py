@@ -69,7 +69,7 @@ class _Prepared(NamedTuple):
     unit: Unit
     scan: Scan
     code: _OnDisk[Code] | None
-    task: _OnDisk[Task] | None = None
+    task: _OnDisk[Task] | None
 
 
 class CellBuild:
@@ -90,9 +90,8 @@ class CellBuild:
     async def prepare(self) -> None:
         """Apply the patches, and preprocess each unit whose code is not cached."""
         sources, cache = self._cell.sources, self._context.cache.writable
-        if not self._context.retry_failed and (
-            error := self._unit_cache.failure(self._key, sources, self._toolchain)
-        ):
+        retries = self._context.retry_failed
+        if not retries and (error := self._unit_cache.failure(self._key, sources, self._toolchain)):
             raise error
         self.checkout = await asyncio.to_thread(Checkout, sources, self._folder, cache)
         self._prepared = await self._saving_failure(self._all(map(self._prepare, self.units)))
@@ -153,14 +152,14 @@ class CellBuild:
             if code := code or self._cached(scan.key):
                 return code
             assert task
-            label = f"{self._cell.sources.manifest.name} {unit.source}", str(self._cell.target)
-            cost = context.history.estimate(*label, scan.size)
+            where = f"{self._cell.sources.manifest.name} {unit.source}", str(self._cell.target)
+            cost = context.history.estimate(*where, scan.size)
             result = await self._run(unit.source, Stage.COMPILE, cost, task.load)
             if self._toolchain.compiler == "nvrtc":  # it reads absolute includes from the original
                 await asyncio.to_thread(self.checkout.check, scan.inputs)
             await asyncio.to_thread(self._unit_cache.save_code, scan.key, result.value)
         self.compiled += 1
-        context.history.add(*label, result.usage)
+        context.history.add(*where, result.usage)
         if result.usage.seconds > _SLOW_SECONDS:
             context.history.save()
             log.info(f"{self._cell}: compiled {unit.source} in {result.usage.seconds:.0f} s")
@@ -169,11 +168,12 @@ class CellBuild:
     async def _link(self, codes: dict[Unit, Code]) -> Linked:
         manifest = self._cell.sources.manifest
         relocatable = [unit for unit in codes if targets.needs_device_link(unit.flags)]
+        archs = targets.arch_options(relocatable[0].flags) if relocatable else []
         task = Link(
             tuple(code.image for code in codes.values()),
             manifest.link_flags,
             dict(manifest.embedded_cubins),
-            tuple(targets.arch_flags(relocatable[0].flags)) if relocatable else (),
+            tuple(word for option in archs for word in option.words),
         )
         result = await self._run(LIBRARY_NAME, Stage.LINK, _SMALL_STEP, lambda: task)
         linked: Linked = result.value

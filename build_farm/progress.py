@@ -48,7 +48,8 @@ def _live(status: Callable[[], list[str]]) -> Iterator[None]:
     def render() -> Text:
         return Text("\n".join(status()), no_wrap=True, overflow="ellipsis")
 
-    with Live(console=Console(stderr=True), get_renderable=render, transient=True):
+    console = Console(stderr=True)
+    with Live(console=console, get_renderable=render, refresh_per_second=5, transient=True):
         yield
 
 

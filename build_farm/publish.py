@@ -1,8 +1,11 @@
 """Publish bundles to a registry."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from threading import Lock
 
+from build_farm.plan.cell import Cell, CellResult
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
@@ -28,6 +31,7 @@ class Publisher:
         self._cache = Cache(settings)
         self._indexes: dict[str, Index] = {}
         self._updated: set[str] = set()
+        self._dry_run = dry_run
         self._is_new = not self._writer.prepare(create=not dry_run)
 
     def find(self, sources: Sources, target: Target) -> Listing | None:
@@ -54,7 +58,7 @@ class Publisher:
     def label(self, sources: Sources, listing: Listing) -> None:
         """Add the manifest's version, and these keys' signatures, to a listing from `find`."""
         name, version = sources.manifest.name, sources.manifest.version
-        if version not in listing.versions or name not in self._updated:
+        if not self._dry_run and (version not in listing.versions or name not in self._updated):
             self._list(self._registry.record(name, listing), listing._replace(versions=(version,)))
 
     def publish(self, staged: Path, bundle: Bundle, version: str) -> Listing:
@@ -67,7 +71,8 @@ class Publisher:
         return listing
 
     def finish(self) -> None:
-        self._writer.finish()
+        if not self._dry_run:
+            self._writer.finish()
 
     def _index(self, name: str) -> Index:
         if name not in self._indexes:
@@ -84,6 +89,28 @@ class Publisher:
 
         self._writer.update(bundle.name, add)
         self._updated.add(bundle.name)
+
+
+class ToRegistry:
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._locks: defaultdict[str, Lock] = defaultdict(Lock)  # for each module's index
+
+    def find(self, cell: Cell) -> CellResult | None:
+        manifest = cell.sources.manifest
+        with self._locks[manifest.name]:
+            if (listing := self._publisher.find(cell.sources, cell.target)) is None:
+                return None
+            self._publisher.label(cell.sources, listing)
+        reason = "already published"
+        if manifest.version not in listing.versions:
+            reason += f" as {listing.versions[0]}; only the label {manifest.version} is new"
+        return cell.result("published", reason)._replace(digest=listing.digest)
+
+    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
+        with self._locks[bundle.name]:
+            self._publisher.publish(staged, bundle, cell.sources.manifest.version)
+        return cell.result("built")._replace(digest=bundle.digest)
 
 
 def _source_differences(published: Bundle, sources: Sources, target: Target) -> list[str]:

@@ -29,7 +29,7 @@ class Library(NamedTuple):
 
     @property
     def requires(self) -> dict[str, str]:
-        """The CPU, and the newest version that it needs of each system library."""
+        """The CPU, and the newest version of each system library that this library needs."""
         found = {"cpu": self.cpu}
         for name in ("glibc", "glibcxx", "cxxabi"):
             matches = (re.fullmatch(rf"{name.upper()}_([0-9.]+)", v) for v in self.versions)

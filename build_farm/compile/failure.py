@@ -40,7 +40,7 @@ class Failure(NamedTuple):
 
     @property
     def is_deterministic(self) -> bool:
-        """Whether the same inputs would fail again."""
+        """True if the same inputs would fail again."""
         return self.kind in ("error", "header")
 
 
@@ -77,22 +77,20 @@ def diagnose(status: int, output: str, disk_is_full: bool = False) -> Failure:
 
 def explain(failure: Failure, source: str, toolchain: Toolchain, log: Path | None) -> BuildError:
     """Return the error to show. `source` is the unit that failed, or the library for a link."""
-    install_hint = how_to_get(failure.missing, toolchain.cuda)
+    remedy = how_to_get(failure.missing, toolchain.cuda)
     match failure.kind:
         case "header":
             message = f"{source} needs the header {failure.missing}, which is missing"
-            hint = (
-                install_hint or "correct the #include, or add the header's folder to include_dirs"
-            )
+            hint = remedy or "correct the #include, or add the header's folder to include_dirs"
         case "library":
             message = f"the library {failure.missing} is missing"
-            hint = install_hint or "install it, or add its folder to link_flags with -L"
+            hint = remedy or "install it, or add its folder to link_flags with -L"
         case "memory":
             message = f"the compiler ran out of memory on {source}, though it ran alone"
             hint = "build where there is more memory, or raise the container's limit"
         case "disk":
             message = f"no space is left on the disk to compile {source}"
-            hint = "free some space, run `kernelpkg gc --max-size SIZE`, or move KERNELPKG_CACHE"
+            hint = "free some space, run `kernelpkg gc --max-size 10G`, or move KERNELPKG_CACHE"
         case "crash":
             message = f"the compiler crashed or was stopped on {source}"
             hint = "build again; if it happens again, try another CUDA release"

@@ -1,4 +1,4 @@
-"""A script that runs NVRTC, in a process of its own so that it can be measured and killed.
+"""Run NVRTC in a process of its own, so that it can be measured and killed.
 
     nvrtc_process.py LIBRARY                      prints the version and the archs
     nvrtc_process.py LIBRARY SOURCE [OPTION]...   compiles the text SOURCE to code.cubin, code.ptx

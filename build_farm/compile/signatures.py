@@ -5,7 +5,6 @@ from the launch stubs that nvcc writes. NVRTC writes none, so there we look at h
 """
 
 import ctypes
-import functools
 import re
 import struct
 from collections.abc import Mapping, Sequence
@@ -129,9 +128,12 @@ def _cxx_type(text: str) -> str | None:
 
 def _parameters(symbol: str) -> list[str]:
     """Return the parameter types in a mangled name, where typedefs are already resolved."""
-    demangle = _demangler()
-    if not demangle or not (text := demangle(symbol.encode(), None, None, None)):
+    try:
+        demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    except OSError:
         return []
+    demangle.restype = ctypes.c_char_p
+    text = demangle(symbol.encode(), None, None, None) or b""
     types, depth = [""], 0
     for character in text.decode().partition("(")[2][:-1]:
         depth += (character in "<(") - (character in ">)")
@@ -140,13 +142,3 @@ def _parameters(symbol: str) -> list[str]:
         else:
             types[-1] += character
     return [text.strip() for text in types if text]
-
-
-@functools.cache
-def _demangler() -> "ctypes._NamedFuncPointer | None":
-    try:
-        function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    except OSError:
-        return None
-    function.restype = ctypes.c_char_p
-    return function

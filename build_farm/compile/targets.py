@@ -90,15 +90,13 @@ def best_listed_arch(manifest: Manifest, asked: Arch) -> Arch:
 
 def with_arch(flags: Sequence[str], arch: Arch) -> tuple[str, ...]:
     """Return `flags`, with a -gencode for `arch` if they name no arch."""
-    if named_archs(flags):
-        return tuple(flags)
-    return (*flags, f"-gencode=arch={str(arch).replace('sm', 'compute')},code={arch}")
+    return tuple(flags) if named_archs(flags) else only_arch(flags, arch)
 
 
 def only_arch(flags: Sequence[str], arch: Arch) -> tuple[str, ...]:
     """Return `flags` with one -gencode only: a cubin holds one arch's code, and no PTX."""
     virtual = str(arch).replace("sm", "compute")
-    for _, value, _ in _arch_options(flags):
+    for _, value, _ in arch_options(flags):
         if match := re.match(rf"arch=(compute_\w+),.*\b{arch}\b", value):
             virtual = match[1]
     kept = (word for o in tokenize(flags) if o.name not in _ARCH_OPTIONS for word in o.words)
@@ -109,23 +107,19 @@ def needs_device_link(flags: Sequence[str]) -> bool:
     return any(o.name == "-dc" or (o.name, o.value) == ("-rdc", "true") for o in tokenize(flags))
 
 
-def arch_flags(flags: Sequence[str]) -> list[str]:
-    return [f"{name}={value}" for name, value, _ in _arch_options(flags)]
-
-
 def _covers(code: Arch, target: Arch) -> bool:
     """Return True if `code` runs on every GPU that may get a bundle built for `target`."""
     return code.runs_on(target) and (code.suffix != "a" or target.suffix == "a")
 
 
-def _arch_options(flags: Sequence[str]) -> list[Option]:
+def arch_options(flags: Sequence[str]) -> list[Option]:
     return [option for option in tokenize(flags) if option.name in _ARCH_OPTIONS]
 
 
 def named_archs(flags: Sequence[str]) -> list[Arch]:
     """Return the archs in `flags`: each option's machine code, or its PTX if it has none."""
     found: list[Arch] = []
-    options = [(name, value) for name, value, _ in _arch_options(flags)]
+    options = [(name, value) for name, value, _ in arch_options(flags)]
     virtual = [value for name, value in options if name == "-arch"]
     if virtual and "-code" in dict(options):  # together, -arch and -code act as one -gencode
         options = [(name, f"{virtual[-1]},{value}") for name, value in options if name != "-arch"]

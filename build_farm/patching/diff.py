@@ -45,7 +45,8 @@ def parse_diff(data: bytes) -> list[FileDiff]:
     diffs: list[FileDiff] = []
     at = 0
     while at < len(lines):
-        if lines[at].startswith(_UNSUPPORTED) and any(map(_starts_git_diff, lines[:at][-4:])):
+        in_git_header = any(line.startswith(b"diff ") for line in lines[max(at - 4, 0) : at])
+        if in_git_header and lines[at].startswith(_UNSUPPORTED):
             raise InputError(f"line {at + 1} renames a file or changes a binary one", _REMAKE)
         if not _starts_file(lines, at):
             if diffs and _HUNK.match(lines[at]):
@@ -161,10 +162,6 @@ def _read_hunk(lines: list[bytes], at: int) -> tuple[Hunk, int]:
             body.append(line if line.endswith(b"\n") else line + b"\n")
         at += 1
     return Hunk(max(start, 0), tuple(body)), at
-
-
-def _starts_git_diff(line: bytes) -> bool:
-    return line.startswith(b"diff ")
 
 
 def _starts_file(lines: list[bytes], at: int) -> bool:

@@ -16,8 +16,8 @@ from kernelpkg.sources.local import Sources
 
 
 class Shard(NamedTuple):
-    number: int = 1
-    total: int = 1
+    number: int  # from 1
+    total: int
 
 
 class Matrix(NamedTuple):
@@ -27,9 +27,9 @@ class Matrix(NamedTuple):
     archs: Sequence[Arch]
     cudas: Sequence[Cuda]
     hosts: Callable[[], Sequence[Host]]
-    shard: Shard = Shard()
-    label: str | None = None
-    default_cuda: Cuda | None = None
+    shard: Shard
+    label: str | None
+    default_cuda: Cuda | None
 
 
 class _Slot(NamedTuple):

@@ -20,7 +20,7 @@ _BATCH_SECONDS = 0.002  # jobs that become ready together are all queued before 
 
 
 class Stage(IntEnum):
-    """In order of priority. Links are short, and each finishes a bundle."""
+    """The kinds of job, most urgent first. A link is short and completes a bundle."""
 
     PREPROCESS = 0
     LINK = 1
@@ -28,7 +28,7 @@ class Stage(IntEnum):
 
 
 class JobCancelledError(Exception):
-    """The job was still waiting when its cell failed."""
+    """The job was dropped, because another job of its cell failed."""
 
 
 @dataclass(eq=False)

@@ -102,6 +102,7 @@ class Inspector:
         )
 
     def _mismatch(self, toolchain: Toolchain) -> str | None:
+        """Return the problem if a part of the toolkit is missing or is of another release."""
         search = toolchain.environment.get("PATH", "")
         cicc = shutil.which("cicc", path=f"{toolchain.environment.get('CICC_PATH')}:{search}")
         if not (ptxas := shutil.which("ptxas", path=search)) or not cicc:
@@ -113,7 +114,7 @@ class Inspector:
             "its headers are": f"{int(runtime) // 1000}.{int(runtime) % 1000 // 10}",
             "its ptxas is": _match(r"release (\d+\.\d+)", self._query([ptxas, "--version"]), ptxas),
         }
-        # pip upgrades these wheels one by one, into the folder that they share with nvcc.
+        # These wheels share nvcc's folder, but pip may upgrade one without the others.
         site = Path(os.path.realpath(ptxas)).parents[3:4]
         for entry in list_folder(site[0]) if site else ():
             if wheel := re.match(r"(nvidia_nvvm|nvidia_cuda_crt)-(\d+\.\d+).*dist-info", entry):
@@ -147,18 +148,16 @@ class Inspector:
 
         if key in self._outputs:
             return self._outputs[key]
-        output = None
-        if self._cache_dir:
+        output, path = None, self._cache_dir and self._cache_dir / key
+        if path:
             with suppress(OSError, ValueError, HostError):
-                stored, _, kept = (self._cache_dir / key).read_text().partition("\n")
+                stored, _, kept = path.read_text().partition("\n")
                 output = kept if stored == checksum(kept) else None
         if output is None:
             output = _run(command)
-            if self._cache_dir:
+            if path:
                 with suppress(OSError):
-                    write_atomically(
-                        self._cache_dir / key, f"{checksum(output)}\n{output}".encode()
-                    )
+                    write_atomically(path, f"{checksum(output)}\n{output}".encode())
         self._outputs[key] = output
         return output
 

@@ -18,9 +18,7 @@ from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import find_all
 
 
-def _shard(_ctx: click.Context, _param: click.Parameter, text: str | None) -> Shard:
-    if text is None:
-        return Shard()
+def _shard(_ctx: click.Context, _param: click.Parameter, text: str) -> Shard:
     match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise click.BadParameter(f"{text!r} is not a shard; write I/N with 1 <= I <= N, as in 1/4")
@@ -49,7 +47,13 @@ def _shard(_ctx: click.Context, _param: click.Parameter, text: str | None) -> Sh
     help="Run up to N compilers on each machine.  [default: its CPUs]",
 )
 @click.option("--ray", metavar="ADDRESS", help="Compile on this Ray cluster: HOST:PORT, or auto.")
-@click.option("--shard", metavar="I/N", callback=_shard, help="Build the Ith of N parts, from 1.")
+@click.option(
+    "--shard",
+    metavar="I/N",
+    default="1/1",
+    callback=_shard,
+    help="Build the Ith of N parts, from 1.",
+)
 @click.option(
     "--trace",
     metavar="FILE",

@@ -1,6 +1,6 @@
 """`kernelpkg pack`"""
 
-from collections import Counter
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -90,14 +90,13 @@ def _arch_of(folder: Path, staged: Path, file: Path) -> Arch | None:
 
 
 def _report(bundle: Bundle, version: str, as_json: bool) -> None:
-    counts = Counter(str(file.arch or "any") for file in bundle.files.values())
-    sizes: Counter[str] = Counter()
+    sizes = defaultdict(list)
     for file in bundle.files.values():
-        sizes[str(file.arch or "any")] += file.size
+        sizes[str(file.arch or "any")].append(file.size)
+    rows = [(arch, len(sizes[arch]), sum(sizes[arch])) for arch in sorted(sizes)]
     if not as_json:
-        rows = ((arch, counts[arch], format_size(sizes[arch])) for arch in sorted(counts))
-        print_table(("arch", "files", "size"), rows)
-    parts = [{"arch": arch, "files": counts[arch], "bytes": sizes[arch]} for arch in sorted(counts)]
+        print_table(("arch", "files", "size"), ((a, n, format_size(size)) for a, n, size in rows))
+    parts = [{"arch": arch, "files": count, "bytes": size} for arch, count, size in rows]
     finish(
         {"name": bundle.name, "version": version, "digest": bundle.digest, "parts": parts}, as_json
     )

@@ -11,7 +11,7 @@ from kernelpkg.model.user_toml import texts_of
 TO_GXX = ("-Xcompiler", "--compiler-options", "-Xpreprocessor")  # pass their value on to g++
 
 _FORWARDING = ("-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-Xlinker")
-# The options that take a value: as `-Ivalue`, `-I=value` or `-I value`, or in the last two ways.
+# Options that take a value, as `-name=value` or `-name value`. _JOINED ones also allow `-Ivalue`.
 _JOINED = r"(-[DUI]|-isystem|--include-path|--system-include|(?:-t|--threads)(?==?[0-9]*$))=?(.*)"
 _SEPARATE = (
     r"(-X\w+|--\w+-options|-arch|-code|-gencode|--gpu-\w+|--generate-code|-include|--pre-include"
@@ -55,8 +55,9 @@ def tokenize(flags: Iterable[str]) -> Iterator[Option]:
         match = re.fullmatch(_JOINED, word) or re.fullmatch(_SEPARATE, word)
         name, value = match.groups("") if match else (word, "")
         words = [word]
-        # nvcc's -Werror takes a value, and g++'s does not.
-        if match and not value and pending and not (name == "-Werror" and pending[-1][:1] == "-"):
+        # -Werror and -t take a value in nvcc, but not in g++.
+        is_bare = name in ("-Werror", "-t") and pending and pending[-1].startswith("-")
+        if match and pending and not (value or is_bare):
             words.append(value := pending.pop())
         yield Option(_SHORT_NAMES.get(name, name), value, tuple(words))
 
@@ -95,10 +96,9 @@ def _check_visible(words: tuple[str, ...]) -> None:
     """Refuse an option that adds an input which the recipe would not record."""
     text = " ".join(words)
     is_forwarded = text.startswith((*_FORWARDING, "-Wl,", "-Wp,"))
-    starts = [text] if is_forwarded else words
-    if any(start.startswith(("@", "--options-file", "-optf")) for start in starts) or (
-        is_forwarded and re.search("[=, ]@", text)
-    ):
+    words = (text,) if is_forwarded else words
+    names_file = any(word.startswith(("@", "--options-file", "-optf")) for word in words)
+    if names_file or (is_forwarded and re.search("[=, ]@", text)):
         raise InputError(f"the flag {text!r} reads flags from a file", "list them in the manifest")
     for_gxx = text.startswith((*TO_GXX, "-iquote", "-idirafter"))
     if for_gxx and re.search(r"(?:^|[=, ])-(?:I|isystem|iquote|idirafter)", text):

@@ -59,7 +59,7 @@ class Folders:
             if folder not in self._workspace.values():
                 files += _sources_in(folder)
             elif folder in self._searched:
-                # All modules share this folder. Downloaded headers are linked into it here.
+                # All modules share this folder. Take only the links to downloaded headers.
                 files += _sources_in(f"{folder}/flashinfer")
         while files:
             if (file := files.pop()) not in self._files:

@@ -1,9 +1,6 @@
-"""The two destinations of a build: this machine's cache, and a registry."""
+"""The destination of a build that does not publish: this machine's cache."""
 
-from collections import defaultdict
 from pathlib import Path
-from threading import Lock
-from typing import TYPE_CHECKING
 
 from build_farm.plan.cell import Cell, CellResult
 from kernelpkg.cache.entry import Entry, open_entry
@@ -14,9 +11,6 @@ from kernelpkg.files import list_folder
 from kernelpkg.host.probe import host_of
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Target, why_not
-
-if TYPE_CHECKING:
-    from build_farm.publish import Publisher
 
 
 class ToCache:
@@ -47,30 +41,6 @@ class ToCache:
         if cell.host and (reason := _why_unusable(cell, bundle)):
             raise BuildError(f"it was built, but it {reason}", "run `kernelpkg doctor` to see why")
         return cell.result("built")._replace(digest=bundle.digest, entry=entry)
-
-
-class ToRegistry:
-    def __init__(self, publisher: "Publisher", dry_run: bool) -> None:
-        self._publisher = publisher
-        self._dry_run = dry_run
-        self._locks: defaultdict[str, Lock] = defaultdict(Lock)  # for each module's index
-
-    def find(self, cell: Cell) -> CellResult | None:
-        manifest = cell.sources.manifest
-        with self._locks[manifest.name]:
-            if (listing := self._publisher.find(cell.sources, cell.target)) is None:
-                return None
-            if not self._dry_run:
-                self._publisher.label(cell.sources, listing)
-        reason = "already published"
-        if manifest.version not in listing.versions:
-            reason += f" as {listing.versions[0]}; only the label {manifest.version} is new"
-        return cell.result("published", reason)._replace(digest=listing.digest)
-
-    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
-        with self._locks[bundle.name]:
-            self._publisher.publish(staged, bundle, cell.sources.manifest.version)
-        return cell.result("built")._replace(digest=bundle.digest)
 
 
 def _why_unusable(cell: Cell, bundle: Bundle) -> str | None:
