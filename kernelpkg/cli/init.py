@@ -2,13 +2,14 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 
 import click
 import tomli_w
 
-from build_farm.draft import signatures_of
-from build_farm.plan import cell_for_host
+from build_farm.infer_signatures import infer_signatures
+from build_farm.plan.matrix import cell_for_host
 from build_farm.toolchains.find import find_toolchains
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
@@ -24,7 +25,7 @@ from kernelpkg.model.signature import format_signature
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.local import bind
 
-_ANY_ARCH = Arch(8, 0)  # signatures are the same on all
+_ANY_ARCH = Arch(8, 0)  # for a machine with no GPU: signatures are the same on every arch
 
 
 @click.command("init")
@@ -69,13 +70,13 @@ def command(
     )
     sources = bind(manifest, {refs.OWN: str(home)})
     host = Host(manifest.archs[0]) if manifest.archs else _this_host(settings)
-    kernels = signatures_of(cell_for_host(sources, host, find_toolchains(cache)), cache)
+    kernels = infer_signatures(cell_for_host(sources, host, find_toolchains(cache)), cache)
     table = manifest._replace(kernels=kernels).to_table()
     with writing_to(path.parent):
         write_atomically(path, tomli_w.dumps(table).encode())
     if not as_json:
         click.echo("\n".join(format_signature(*kernel) for kernel in kernels.items()))
-        click.echo(f"wrote {path}; `kernelpkg build {path}` builds it", err=True)
+        click.echo(f"wrote {path}; `kernelpkg build {shlex.quote(str(path))}` builds it", err=True)
     finish({"path": str(path), "manifest": table}, as_json)
 
 

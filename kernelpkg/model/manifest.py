@@ -1,4 +1,4 @@
-"""`module.toml`: what a module is."""
+"""Read and write `module.toml`, which describes a module."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -8,7 +8,7 @@ from kernelpkg.errors import InputError
 from kernelpkg.model import user_toml
 from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cudas
 from kernelpkg.model.codec import without_empty
-from kernelpkg.model.flags import flags_of, sift
+from kernelpkg.model.flags import flags_of, split_search_dirs
 from kernelpkg.model.names import check_name, check_version
 from kernelpkg.model.signature import Signature, check_kernel_name, parse_param
 from kernelpkg.model.user_toml import Table
@@ -26,7 +26,7 @@ KINDS = tuple(_KEYS)
 
 
 class Manifest(NamedTuple):
-    """The fields are the file's keys. Paths are refs once the manifest is bound to its roots."""
+    """The keys of `module.toml`. After `sources.local.bind`, each path is a ref."""
 
     name: str
     version: str
@@ -40,14 +40,14 @@ class Manifest(NamedTuple):
     patches: tuple[str, ...] = ()
     archs: tuple[Arch, ...] = ()
     cuda: tuple[Cuda, ...] = ()
-    generated: bool = False  # written by a program for one target, so a label may cover several
-    source_flags: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # in place of the flags
+    generated: bool = False  # a program wrote it for one target; one label may cover many such
+    source_flags: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # used instead of `flags`
     embedded_cubins: Mapping[str, str] = MappingProxyType({})
     kernels: Mapping[str, Signature] = MappingProxyType({})
     requires: Mapping[str, str] = MappingProxyType({})
 
     def rewrite(self, path: Callable[[str], str], flag: Callable[[str], str]) -> "Manifest":
-        """This manifest with every path and every flag passed through a function."""
+        """Return a copy with `path` applied to every path, and `flag` to every flag."""
 
         def paths(items: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(dict.fromkeys(map(path, items)))
@@ -65,7 +65,7 @@ class Manifest(NamedTuple):
         )
 
     def to_table(self) -> Table:
-        """The inverse of `parse_manifest`."""
+        """Return the TOML table that `parse_manifest` reads back as this manifest."""
         table = {
             key: [str(item) for item in value] if isinstance(value, tuple) else value
             for key, value in self._asdict().items()
@@ -89,8 +89,8 @@ def parse_manifest(table: Table) -> Manifest:
     def strings(key: str) -> dict[str, str]:
         return {name: user_toml.text_of(v, f"{key}.{name}") for name, v in subtable(key).items()}
 
-    nvcc = sift(flags_of(table.get("flags", []), "flags"))
-    cxx = sift(flags_of(table.get("cxx_flags", []), "cxx_flags"))
+    nvcc = split_search_dirs(flags_of(table.get("flags", []), "flags"))
+    cxx = split_search_dirs(flags_of(table.get("cxx_flags", []), "cxx_flags"))
     return Manifest(
         name=check_name(user_toml.text_of(table["name"], "name")),
         version=check_version(user_toml.text_of(table["version"], "version")),
@@ -115,6 +115,7 @@ def parse_manifest(table: Table) -> Manifest:
 
 
 def _check_shape(table: Table) -> str:
+    """Refuse unknown, misplaced and missing keys. Return the module's kind."""
     user_toml.check_keys(table, Manifest._fields)
     kind = user_toml.choice_of(table.get("kind", "cubin"), "kind", KINDS)
     if misplaced := [key for key in table if key not in _KEYS[kind] and table[key]]:
@@ -138,10 +139,10 @@ def _check_shape(table: Table) -> str:
 
 
 def _source_flags(source: str, value: object) -> tuple[str, ...]:
-    sifted = sift(flags_of(value, f"source_flags of {source}"))
-    if sifted.include_dirs or sifted.system_include_dirs:
+    split = split_search_dirs(flags_of(value, f"source_flags of {source}"))
+    if split.include_dirs or split.system_include_dirs:
         raise InputError(f"source_flags of {source} names a search folder", "use include_dirs")
-    return sifted.flags
+    return split.flags
 
 
 def _signature(name: str, value: object) -> Signature:

@@ -5,13 +5,13 @@ import tomllib
 import pytest
 
 from build_farm.compile.signatures import place_kernels
-from build_farm.draft import parameter_names
-from build_farm.targets import arch_for, settle
+from build_farm.compile.targets import arch_for, resolve_arch
+from build_farm.infer_signatures import parameter_names
 from kernelpkg.errors import BuildError, InputError
 from kernelpkg.model.arch import parse_arch, parse_archs
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.signature import parse_param
-from tests.farm.kit import KERNEL, SLIM, build_one, bundle_of, module, real, write
+from tests.farm.kit import KERNEL, SLIM, build_one, bundle_of, module, quick_module, real, write
 from tests.support.program import kernelpkg
 
 EVERY_TYPE = """\
@@ -100,7 +100,7 @@ def test_a_gencode_that_contradicts_the_target_is_refused(tmp_path, toolkit):
 
 def test_a_cubin_of_another_arch_is_refused(tmp_path, toolkit):
     toolkit.before_ptxas('set -- "$@" -arch=sm_86')
-    cell = build_one(module(tmp_path / "m"), "--arch", "8.0", code=1)
+    cell = build_one(quick_module(tmp_path / "m"), "--arch", "8.0", code=1)
     assert "was compiled for sm_86" in cell["error"]
 
 
@@ -124,7 +124,7 @@ def manifest(flags="", kind="cubin", archs="", generated=False):
     ],
 )
 def test_the_target_for_a_host(module, gpu, target):
-    assert settle(module, arch_for(module, parse_arch(gpu))) == parse_arch(target)
+    assert resolve_arch(module, arch_for(module, parse_arch(gpu))) == parse_arch(target)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_the_target_for_a_host(module, gpu, target):
 )
 def test_flags_that_would_make_the_record_untrue_are_refused(module, arch, said):
     with pytest.raises(InputError, match=said):
-        settle(module, parse_arch(arch))
+        resolve_arch(module, parse_arch(arch))
 
 
 def test_an_overload_does_not_lend_the_kernel_its_types(scale):

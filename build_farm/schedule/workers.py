@@ -1,7 +1,7 @@
-"""Processes that take tasks off the builder's own interpreter.
+"""Run tasks in worker processes, so that they do not all compete for the builder's GIL.
 
-Reading a preprocessor's output is Python's work, a quarter of the task. On a machine with many
-cores, threads alone would queue for the interpreter while the cores stood idle.
+A quarter of a preprocessing task is Python code that reads the output. With threads alone, that
+would leave most cores of a large machine idle.
 """
 
 import multiprocessing
@@ -13,29 +13,29 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from threading import Thread
 
-from build_farm.compile.bench import Outcome, Task, perform_alone
+from build_farm.compile.task_dir import Task, TaskResult, run_in_worker
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.errors import KernelpkgError
 from kernelpkg.model.refs import Roots
 
 
-class Helpers:
-    """Each is started when it is first needed, and ends with `close` or with this process."""
+class WorkerPool:
+    """Each worker starts when first needed, and ends on `close` or when this process does."""
 
     def __init__(self, most: int) -> None:
         context = multiprocessing.get_context("spawn")
         theirs, self._ours = context.Pipe(duplex=False)
         self._pool = ProcessPoolExecutor(most, context, _serve_while_open, (theirs,))
 
-    def perform(self, task: Task, toolchain: Toolchain, roots: Roots, top: Path) -> Outcome | None:
-        """None if the helpers are gone, and the caller must do the task itself."""
+    def run(self, task: Task, toolchain: Toolchain, roots: Roots, top: Path) -> TaskResult | None:
+        """Run a task in a worker. Return None if the pool is broken, so the caller must run it."""
         try:
-            outcome = self._pool.submit(perform_alone, task, toolchain, roots, top).result()
+            result = self._pool.submit(run_in_worker, task, toolchain, roots, top).result()
         except (BrokenProcessPool, RuntimeError):
             return None
-        if isinstance(outcome, KernelpkgError):
-            raise outcome
-        return outcome
+        if isinstance(result, KernelpkgError):
+            raise result
+        return result
 
     def close(self) -> None:
         self._ours.close()

@@ -1,20 +1,22 @@
-"""A cell of the matrix, which is one module for one target, and what became of it."""
+"""A cell (one module for one target), its result, and where its bundle goes."""
 
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
 
 from build_farm.patching.series import HunkResult
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import BuildError, KernelpkgError
+from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json, target_to_json
 from kernelpkg.model.host import Host, Target
 from kernelpkg.sources.local import Sources
 
-State = Literal["planned", "built", "cached", "published", "skipped", "failed"]
+CellState = Literal["planned", "built", "cached", "published", "skipped", "failed"]
 
 
 class Cell(NamedTuple):
-    """A `files` module has no toolchain. `host` is set where the bundle is for that host."""
+    """A `files` module has no toolchain. If `host` is set, the bundle must run there."""
 
     sources: Sources
     target: Target
@@ -24,22 +26,22 @@ class Cell(NamedTuple):
     def __str__(self) -> str:
         return f"{self.sources.manifest.name} {self.target}"
 
-    def result(self, state: State, reason: str = "") -> "Result":
+    def result(self, state: CellState, reason: str = "") -> "CellResult":
         manifest = self.sources.manifest
         compiler = self.toolchain and str(self.toolchain)
-        return Result(manifest.name, manifest.version, self.target, state, reason, compiler)
+        return CellResult(manifest.name, manifest.version, self.target, state, reason, compiler)
 
-    def failed(self, error: KernelpkgError) -> "Result":
-        return self.result("failed").because(error)
+    def failed(self, error: KernelpkgError) -> "CellResult":
+        return self.result("failed").with_error(error)
 
 
-class Result(NamedTuple):
+class CellResult(NamedTuple):
     """`cached` and `published` mean that the bundle was there before this build."""
 
     name: str
     version: str
     target: Target
-    state: State
+    state: CellState
     reason: str = ""
     compiler: str | None = None
     error: KernelpkgError | None = None
@@ -49,8 +51,8 @@ class Result(NamedTuple):
     compiled: int = 0
     hunks: tuple[HunkResult, ...] = ()
 
-    def because(self, error: KernelpkgError) -> "Result":
-        """This result, with `error` as its reason, and as its error if it is a failure."""
+    def with_error(self, error: KernelpkgError) -> "CellResult":
+        """Return a copy with `error` as its reason, and also as its error if it failed."""
         named = BuildError(f"{self.name} {self.target}: {error.message}", error.hint)
         reason = error.message.partition("\n")[0]
         return self._replace(reason=reason, error=named if self.state == "failed" else None)
@@ -71,3 +73,11 @@ class Result(NamedTuple):
             "error": self.error and self.error.message,
             "hint": self.error and self.error.hint,
         }
+
+
+class Destination(Protocol):
+    def find(self, cell: Cell) -> CellResult | None:
+        """Return a result if the cell's bundle is there already."""
+
+    def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
+        """Store `bundle`, whose files are in `staged`."""

@@ -1,14 +1,12 @@
-"""The matrix: which cells a build has, and which of them need no building."""
+"""Expand a matrix of modules, archs and CUDA releases into cells, and find those to build."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from build_farm import targets
-from build_farm.cell import Cell, Result, State
-from build_farm.destinations import Destination
-from build_farm.targets import UnsupportedArchError
+from build_farm.compile import targets
+from build_farm.compile.targets import UnsupportedArchError
+from build_farm.plan.cell import Cell, CellResult, CellState, Destination
 from build_farm.toolchains.toolchain import Need, Toolchain, choose, first_release, why_not
 from kernelpkg.errors import BuildError, InputError, KernelpkgError
 from kernelpkg.model.arch import Arch, Cuda
@@ -18,15 +16,8 @@ from kernelpkg.sources.local import Sources
 
 
 class Shard(NamedTuple):
-    number: int = 1
-    total: int = 1
-
-    @staticmethod
-    def parse(text: str) -> "Shard":
-        match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", text)
-        if not match or not 1 <= int(match[1]) <= int(match[2]):
-            raise InputError(f"{text!r} is not a shard", "write I/N with I from 1 to N, as in 1/4")
-        return Shard(int(match[1]), int(match[2]))
+    number: int  # from 1
+    total: int
 
 
 class Matrix(NamedTuple):
@@ -36,13 +27,13 @@ class Matrix(NamedTuple):
     archs: Sequence[Arch]
     cudas: Sequence[Cuda]
     hosts: Callable[[], Sequence[Host]]
-    shard: Shard = Shard()
-    label: str | None = None
-    default_cuda: Cuda | None = None
+    shard: Shard
+    label: str | None
+    default_cuda: Cuda | None
 
 
 class _Slot(NamedTuple):
-    """A place in the matrix, before any toolchain or generator is consulted."""
+    """A position in the matrix, before a toolchain is chosen or any sources are generated."""
 
     spec: Spec
     arch: Arch | None
@@ -53,8 +44,8 @@ class _Slot(NamedTuple):
 
 def make_plan(
     matrix: Matrix, toolchains: Sequence[Toolchain], destination: Destination
-) -> list[Cell | Result]:
-    """A Cell for each that must be built, and a Result for each other one of this shard."""
+) -> list[Cell | CellResult]:
+    """Return this shard's cells: a Cell for each to build, and a CellResult for each other one."""
     slots = [slot for spec in matrix.specs for slot in _slots(spec, matrix)]
     # A shard's cells depend on the matrix alone, never on a machine or on what is published.
     order = sorted(range(len(slots)), key=lambda n: (slots[n].spec.name, str(slots[n][1:3])))
@@ -70,19 +61,19 @@ def make_plan(
         own = (fill(number) for number, slot in enumerate(slots) if slot.spec.name == name)
         return any(not isinstance(filled, UnsupportedArchError) for filled in own)
 
-    planned: dict[object, Cell | Result] = {}
+    planned: dict[object, Cell | CellResult] = {}
     for number in sorted(order[matrix.shard.number - 1 :: matrix.shard.total]):
         spec, arch, cuda, *_ = slots[number]
         if isinstance(filled := fill(number), KernelpkgError):
             is_skipped = isinstance(filled, UnsupportedArchError) and has_any_target(spec.name)
-            state: State = "skipped" if is_skipped else "failed"
-            result = Result(spec.name, spec.version, Target(arch, cuda), state)
-            planned[number] = result.because(filled)
+            state: CellState = "skipped" if is_skipped else "failed"
+            result = CellResult(spec.name, spec.version, Target(arch, cuda), state)
+            planned[number] = result.with_error(filled)
             continue
-        cell, lack = filled
+        cell, no_toolchain = filled
         identity = str(cell), spec.version, cell.sources.key, str(cell.sources.roots)
-        if identity not in planned:  # two archs may settle on one target
-            planned[identity] = _decide(cell, lack, destination)
+        if identity not in planned:  # two archs may resolve to one target
+            planned[identity] = _decide(cell, no_toolchain, destination)
     return list(planned.values())
 
 
@@ -90,9 +81,9 @@ def cell_for_host(sources: Sources, host: Host, toolchains: Sequence[Toolchain])
     manifest = sources.manifest
     if manifest.kind == "files":
         gpu = host.arch._replace(suffix="")
-        bound = targets.bound_arch(manifest, gpu) if manifest.archs else None
+        bound = targets.best_listed_arch(manifest, gpu) if manifest.archs else None
         return Cell(sources, Target(bound), host=host)
-    arch = targets.settle(manifest, targets.arch_for(manifest, host.arch))
+    arch = targets.resolve_arch(manifest, targets.arch_for(manifest, host.arch))
     toolchain = choose(toolchains, Need(manifest.kind, arch, host=host))
     return Cell(sources, Target(arch, toolchain.cuda), toolchain, host)
 
@@ -101,7 +92,7 @@ def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
     if not (spec.sources or spec.provider):
         raise InputError(
             f"{spec} is a label, which has no sources to build",
-            "name its manifest, or fetch it with `kernelpkg download-kernels`",
+            f"name its manifest, or run `kernelpkg download-kernels {spec}`",
         )
     manifest = spec.sources.manifest if spec.sources else None
     if manifest and manifest.kind == "files":
@@ -117,33 +108,33 @@ def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
 def _cell(
     slot: _Slot, toolchains: Sequence[Toolchain], matrix: Matrix
 ) -> tuple[Cell, BuildError | None]:
-    """A cell that lacks its toolchain comes with that error, since it may be published already."""
+    """Return the slot's cell, and an error if it has no toolchain: it may be published anyway."""
     sources = slot.spec.sources
     if slot.arch is None or (sources and sources.manifest.kind == "files"):
         assert sources
         return Cell(_labelled(sources, matrix.label), Target(slot.arch)), None
     arch = slot.arch
     if sources:
-        arch = targets.settle(sources.manifest, _asked(sources, slot))
-    # With no release asked for, take one that the machine's own GPU, or declared CUDA, can run.
+        arch = targets.resolve_arch(sources.manifest, _asked(sources, slot))
+    # If no release was asked for, take one that suits this machine or KERNELPKG_CUDA.
     host = None if slot.cuda else slot.host or Host(arch, matrix.default_cuda)
     need = Need(sources.manifest.kind if sources else "library", arch, slot.cuda, host)
-    toolchain = lack = None
+    toolchain = no_toolchain = None
     try:
         toolchain = choose(toolchains, need)
     except BuildError as error:
-        if reason := _left_to_others(slot, need, toolchains):
+        if reason := _reason_to_skip(slot, need, toolchains):
             raise UnsupportedArchError(reason) from None
         if slot.cuda is None:
             raise
-        lack = error
+        no_toolchain = error
     cuda = toolchain.cuda if toolchain else slot.cuda
     if sources is None:
         sources = _generate(slot.spec, arch, cuda)
-        arch = targets.settle(sources.manifest, _asked(sources, slot))
+        arch = targets.resolve_arch(sources.manifest, _asked(sources, slot))
         if toolchain:
             toolchain = choose(toolchains, need._replace(arch=arch, cuda=cuda))
-    return Cell(_labelled(sources, matrix.label), Target(arch, cuda), toolchain), lack
+    return Cell(_labelled(sources, matrix.label), Target(arch, cuda), toolchain), no_toolchain
 
 
 def _asked(sources: Sources, slot: _Slot) -> Arch:
@@ -160,8 +151,8 @@ def _generate(spec: Spec, arch: Arch, cuda: Cuda | None) -> Sources:
     return sources
 
 
-def _left_to_others(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) -> str | None:
-    """Why a release that cannot build an arch is skipped: another of the matrix builds it."""
+def _reason_to_skip(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) -> str | None:
+    """Return a reason if this release cannot build the arch, and another in the matrix can."""
     if not (slot.cuda and need.arch):
         return None
     first = first_release(need.arch)
@@ -170,16 +161,16 @@ def _left_to_others(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) ->
     others = [need._replace(cuda=cuda) for cuda in slot.other_cudas]
     is_covered = any(why_not(t, other) is None for t in toolchains for other in others)
     if is_covered and (is_too_old or is_here):
-        because = f", which needs CUDA {first} or newer" if is_too_old else ""
-        return f"CUDA {slot.cuda} cannot build for {need.arch}{because}"
+        needs = f", which needs CUDA {first} or newer" if is_too_old else ""
+        return f"CUDA {slot.cuda} cannot build for {need.arch}{needs}"
     return None
 
 
-def _decide(cell: Cell, lack: BuildError | None, destination: Destination) -> Cell | Result:
+def _decide(cell: Cell, error: BuildError | None, destination: Destination) -> Cell | CellResult:
     try:
-        return destination.find(cell) or (cell.failed(lack) if lack else cell)
-    except KernelpkgError as error:
-        return cell.failed(error)
+        return destination.find(cell) or (cell.failed(error) if error else cell)
+    except KernelpkgError as refusal:
+        return cell.failed(refusal)
 
 
 def _labelled(sources: Sources, label: str | None) -> Sources:
