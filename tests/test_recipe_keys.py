@@ -11,7 +11,7 @@ from tests.support.program import REPO, finish, start
 MANIFESTS = {
     "manifests/topk": "0b5139acb34881dde3527a31bb94d74377cf9ef2e1f91429111d18085cd585a5",
     "manifests/moe": "dbc813424a21b9b13f9d9877d2a499866072c7af97f6e737a7fd12a5d1c9f543",
-    "manifests/sparse_metadata": "b8ff787c26bc9c97567b31f5183713f87eedc45a164bb0f635c34dc212266e59",
+    "manifests/sparse_metadata": "88b29bdc385cd923087e8815429b1e2568000d85925d74b4ab3492158d75a3e1",
     "examples/scale": "6799dc2623bf03e9e9806944109cb830e2b05b17228ded523f4475e64b3b1156",
     "examples/saxpy": "2c67767a26c6656b2a11de2b0123d937a199bafc09c8bdabe332b65d471cae8d",
     "cache/v1/sources/table": "8325021d8d7e5cf5f0245c794d6fc7b5619ac88ff2759749b898bb1a1c3f0b45",

@@ -108,8 +108,7 @@ def _plan(device: int, *numbers: int) -> tuple[Launch, int, int, tuple[int, ...]
         return None
     most_warps = min(max(WARPS_TO_FILL_A_GPU // groups, MAX_GROUP_SIZE), 32)
     team = WARP * min(selections // WARP + 1, most_warps // group_size)
-    loads = 1 if team >= selections else 4
-    kernel = _op.kernel(f"sparse_metadata_x{loads}", device).overlapping
+    kernel = _op.kernel("sparse_metadata", device).overlapping
     return kernel[groups, group_size * team, shared_bytes], groups, capacity, numbers
 
 

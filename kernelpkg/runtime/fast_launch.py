@@ -13,8 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from kernelpkg.errors import LaunchError
 from kernelpkg.model.signature import Signature
-from kernelpkg.runtime.arguments import packer
-from kernelpkg.runtime.driver import SHAPE_AND_STREAM, Function, Shape
+from kernelpkg.runtime.driver import Function, Shape
 
 Launch = Callable[..., None]
 
@@ -55,6 +54,7 @@ _NEW_OR_WRONG = TypeError, ValueError, LookupError, OverflowError, RuntimeError,
 
 def binder(
     signature: Signature,
+    pack_into: Callable[..., None],
     known: Sequence[set[type]],
     functions: Mapping[int, Function],
     long_way: Launch,
@@ -75,7 +75,7 @@ def binder(
     scope: dict[str, Any] = {
         **{f"{name}_types": types for name, types in zip(names, known, strict=True)},
         "is_dynamo_compiling": is_dynamo_compiling,
-        "pack_into": packer(signature, SHAPE_AND_STREAM).pack_into,
+        "pack_into": pack_into,
         "functions": functions,
         "long_way": long_way,
         "failure": failure,

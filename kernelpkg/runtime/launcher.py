@@ -68,7 +68,12 @@ class Kernel:
         self._functions: dict[int, Function] = {}
         self._pack_into = packer(self._signature, SHAPE_AND_STREAM).pack_into
         self._short_way = binder(
-            self._signature, self._types, self._functions, self._long_way, self._failure
+            self._signature,
+            self._pack_into,
+            self._types,
+            self._functions,
+            self._long_way,
+            self._failure,
         )
         self._launches: dict[object, Launch] = {}
         self._number = launch_op.register(self)

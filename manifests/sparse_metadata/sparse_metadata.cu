@@ -81,13 +81,11 @@ __device__ inline int count_bits(Word* bitmap, int words, Divisor per_thread) {
 // The block has `group_size` equal teams of threads, one for each query. Dynamic shared memory has
 // a bitmap as wide as the page table, then a logical block and a mask for each possible entry.
 // `lengths` is three tables end to end: the counts, the KV lengths and the groups' offsets.
-// Each thread keeps LOADS loads in flight.
-template <int LOADS>
-__device__ inline void sparse_metadata(const int* selected, const int* query_offsets,
-                                       const int* seq_lens, const int* page_table, int* blocks,
-                                       u8* masks, int* lengths, int tokens, int selections,
-                                       int requests, int pages, int block_size, int blocks_per_page,
-                                       int group_size) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+    sparse_metadata(const int* selected, const int* query_offsets, const int* seq_lens,
+                    const int* page_table, int* blocks, u8* masks, int* lengths, int tokens,
+                    int selections, int requests, int pages, int block_size, int blocks_per_page,
+                    int group_size) {
   extern __shared__ Word bitmap[];
   const int table_blocks = pages * blocks_per_page, capacity = group_size * (selections + 1);
   int* logical = reinterpret_cast<int*>(bitmap + ceil_div(table_blocks, 32));
@@ -115,16 +113,9 @@ __device__ inline void sparse_metadata(const int* selected, const int* query_off
   const auto each_block = [&](auto visit) {
     if (reach == 0) return;
 #pragma unroll 1
-    for (int first = member; first < selections; first += LOADS * team) {
-      u32 picks[LOADS];
-#pragma unroll
-      for (int i = 0; i < LOADS; ++i) {
-        picks[i] = first + i * team < selections ? row[first + i * team] : -1;
-      }
-#pragma unroll
-      for (const u32 block : picks) {
-        if (block < reach) visit(block);  // unsigned, so padding fails too
-      }
+    for (int i = member; i < selections; i += team) {
+      const u32 block = row[i];
+      if (block < reach) visit(block);  // unsigned, so padding fails too
     }
     const u32 partial = per_block.floor_of(visible);  // out of reach if the query's block is full
     if (member == 0 && partial < reach) visit(partial);
@@ -147,23 +138,13 @@ __device__ inline void sparse_metadata(const int* selected, const int* query_off
   const int* table = page_table + i64(group.request) * pages;
   const i64 out = i64(blockIdx.x) * capacity;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < capacity; first += LOADS * blockDim.x) {
-    int page[LOADS], within[LOADS];
-#pragma unroll
-    for (int i = 0; i < LOADS; ++i) {
-      const int place = first + i * blockDim.x;
-      const u32 block = place < count ? logical[place] : 0;
-      const u32 logical_page = per_page.floor_of(block);
-      page[i] = place < count ? table[logical_page] : -1;
-      within[i] = block - logical_page * blocks_per_page;
-    }
-#pragma unroll
-    for (int i = 0; i < LOADS; ++i) {
-      const int place = first + i * blockDim.x;
-      if (place >= capacity) break;
-      blocks[out + place] = page[i] < 0 ? -1 : page[i] * blocks_per_page + within[i];
-      masks[out + place] = page[i] < 0 ? 0 : reinterpret_cast<const u8*>(users)[place];
-    }
+  for (int place = threadIdx.x; place < capacity; place += blockDim.x) {
+    const u32 block = place < count ? logical[place] : 0;
+    const u32 logical_page = per_page.floor_of(block);
+    const int page = place < count ? table[logical_page] : -1;
+    const int within = block - logical_page * blocks_per_page;
+    blocks[out + place] = page < 0 ? -1 : page * blocks_per_page + within;
+    masks[out + place] = page < 0 ? 0 : reinterpret_cast<const u8*>(users)[place];
   }
   if (threadIdx.x == 0) {
     int *counts = lengths, *kv_lens = counts + gridDim.x, *group_offsets = kv_lens + gridDim.x;
@@ -174,17 +155,3 @@ __device__ inline void sparse_metadata(const int* selected, const int* query_off
     if (blockIdx.x == gridDim.x - 1) group_offsets[gridDim.x] = group.first_query + group.queries;
   }
 }
-
-#define SPARSE_METADATA(name, LOADS)                                                               \
-  extern "C" __global__ void __launch_bounds__(MAX_THREADS)                                        \
-      name(const int* selected, const int* query_offsets, const int* seq_lens,                     \
-           const int* page_table, int* blocks, u8* masks, int* lengths, int tokens,                \
-           int selections, int requests, int pages, int block_size, int blocks_per_page,           \
-           int group_size) {                                                                       \
-    sparse_metadata<LOADS>(selected, query_offsets, seq_lens, page_table, blocks, masks, lengths,  \
-                           tokens, selections, requests, pages, block_size, blocks_per_page,       \
-                           group_size);                                                            \
-  }
-
-SPARSE_METADATA(sparse_metadata_x1, 1)  // for a team with a thread for each selection
-SPARSE_METADATA(sparse_metadata_x4, 4)
