@@ -28,6 +28,8 @@ class HostError(KernelpkgError):
 class RegistryError(KernelpkgError):
     """A registry is unreachable, is not trusted, or refuses a change."""
 
+    registry = ""  # the URL, once the message names it
+
 
 class BuildError(KernelpkgError):
     """A module could not be compiled."""

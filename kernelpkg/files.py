@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from kernelpkg.errors import HostError, InputError
 from kernelpkg.model.limits import MIB
@@ -65,11 +66,17 @@ def make_folder(path: Path) -> Path:
 
 
 def write_atomically(path: Path, data: bytes, sync: bool = False) -> None:
-    """Readers see the old content or the new, never a part."""
+    with replacing(path, sync) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: Path, sync: bool = False) -> Iterator[BinaryIO]:
+    """Open a new file that replaces `path` when the block ends, so readers never see a part."""
     draft = make_folder(path.parent) / f".{unique_name()}.tmp"
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            yield file
             if sync:
                 file.flush()
                 os.fsync(file.fileno())

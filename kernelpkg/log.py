@@ -1,21 +1,31 @@
-"""Messages go to the `kernelpkg` logger. A hit says nothing, so it never imports `logging`."""
+"""Messages for the `kernelpkg` logger. A cache hit does not import `logging`, which is slow."""
+
+import sys
 
 _said: set[str] = set()
 
 
-def info(message: str) -> None:
-    import logging
+def debug(message: str, *values: object) -> None:
+    """Log a detail for `--verbose`. A process that has not imported `logging` cannot want it."""
+    if "logging" in sys.modules:
+        _log(10, message, *values)
 
-    logging.getLogger("kernelpkg").info("%s", message)
+
+def info(message: str) -> None:
+    _log(20, "%s", message)
 
 
 def warn(message: str) -> None:
-    import logging
-
-    logging.getLogger("kernelpkg").warning("kernelpkg: %s", message)
+    _log(30, "kernelpkg: %s", message)
 
 
 def warn_once(message: str) -> None:
     if message not in _said:
         _said.add(message)
         warn(message)
+
+
+def _log(level: int, message: str, *values: object) -> None:
+    import logging
+
+    logging.getLogger("kernelpkg").log(level, message, *values)

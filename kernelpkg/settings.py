@@ -82,6 +82,18 @@ def config_file(environ: Mapping[str, str] = os.environ) -> Path | None:
     return None
 
 
+def misspelt_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """Return a warning for each KERNELPKG_* variable whose name is close to a setting's."""
+    known = [*Settings._fields, "config"]
+    return [
+        f"{name} is not a setting; did you mean {_PREFIX}{close.upper()}?"
+        for name in environ
+        if name.startswith(_PREFIX)
+        and (close := user_toml.closest(name.removeprefix(_PREFIX), known, cutoff=0.7))
+        and name != _PREFIX + close.upper()
+    ]
+
+
 def default_cache() -> Path | None:
     return _user_folder(platformdirs.user_cache_dir)
 
@@ -112,6 +124,9 @@ def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:
 def _parse(field: str, value: object, origin: str, base: Path) -> object:
     """`origin` is the setting as its user spelt it; relative paths start at `base`."""
     value = list(value) if type(value) is tuple else value
+    if field == "registry":  # a comma in a URL's user or password does not end the URL
+        texts = user_toml.texts_of(value, origin)
+        value = [re.sub(r"://[^/?\s]*@", lambda m: m[0].replace(",", "%2C"), t) for t in texts]
 
     def items(separator: str) -> list[str]:
         parts = (p for text in user_toml.texts_of(value, origin) for p in re.split(separator, text))

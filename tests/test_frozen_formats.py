@@ -6,7 +6,7 @@ import pytest
 
 import kernelpkg
 from kernelpkg.cache.entry import open_entry
-from kernelpkg.runtime.tuning_store import Device, Store
+from kernelpkg.runtime.tuning_records import Device, TuningRecords
 from kernelpkg.settings import load_settings
 from tests.support.bundles import snapshot
 from tests.support.program import REPO, report
@@ -42,7 +42,7 @@ def test_the_cache_keeps_its_yank_and_its_tuning(frozen_layer):
         in run("status", "scale==1.0.0", "--arch=8.0", code=1).stderr
     )
     bundle = open_entry(kernelpkg.get("scale==1.0.0").path).bundle
-    store = Store(load_settings(), bundle, Device("NVIDIA H100", "GPU-0"), "job")
+    store = TuningRecords(load_settings(), bundle, Device("NVIDIA H100", "GPU-0"), "job")
     assert {8: {"narrow": 2.5, "wide": 1.5}} in store.own()
 
 

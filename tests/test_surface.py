@@ -111,7 +111,8 @@ def test_flags():
         }
         for name, command in commands(cli)
     }
-    assert found == {name: {*flags.split(), "--json"} for name, flags in FLAGS.items()}
+    everywhere = ("--json", "-q", "--quiet", "-v", "--verbose")
+    assert found == {name: {*flags.split(), *everywhere} for name, flags in FLAGS.items()}
 
 
 def test_every_help_has_an_example():

@@ -11,7 +11,11 @@ from kernelpkg.model.arch import parse_archs
 from kernelpkg.model.bundle import RECORD_NAME, Bundle, Parts, parse_bundle
 from kernelpkg.sources.hashing import hash_source
 
-REPAIR = "`kernelpkg prewarm` fetches or builds it again"
+REPAIR = "`kernelpkg verify --remove` deletes it, and the next use gets it again"
+
+
+class DamagedError(FormatError):
+    """An entry has changed since it was installed."""
 
 
 class Entry(NamedTuple):
@@ -42,11 +46,6 @@ class Entry(NamedTuple):
         return data
 
 
-def folder_name(digest: str, parts: Parts) -> str:
-    """The digest and, for a bundle that comes in parts, the archs that this folder holds."""
-    return "+".join([digest, *sorted(str(part) for part in parts if part)])
-
-
 def open_entry(path: Path) -> Entry:
     """Read an entry's record, which must be the one that the folder and its parent name."""
     digest, *archs = path.name.split("+")
@@ -56,10 +55,10 @@ def open_entry(path: Path) -> Entry:
     except InputError:
         raise codec.UnknownFormatError("the folder's name is of an unknown format") from None
     except OSError as error:
-        raise FormatError(f"damaged: cannot read {RECORD_NAME}: {error.strerror}") from None
+        raise DamagedError(f"damaged: cannot read {RECORD_NAME}: {error.strerror}") from None
     if codec.sha256(record) != digest:
-        raise FormatError(f"damaged: {RECORD_NAME} does not have its recorded hash")
+        raise DamagedError(f"damaged: {RECORD_NAME} does not have its recorded hash")
     bundle = parse_bundle(record)
     if bundle.key != path.parent.name:
-        raise FormatError("damaged: it is filed under another recipe's key")
+        raise DamagedError("damaged: it is filed under another recipe's key")
     return Entry(path, bundle, parts)

@@ -68,10 +68,8 @@ def _read(path: Path) -> list[Yank]:
     try:
         return codec.decode(read_bounded(path, limits.INDEX_BYTES), str(path), read)
     except (OSError, FormatError):
-        raise FormatError(
-            f"it may be yanked: {path} cannot be read",
-            "`kernelpkg download-kernels` writes that file again; or delete it",
-        ) from None
+        hint = "delete that file; the next download writes it again"
+        raise FormatError(f"it may be yanked: {path} cannot be read", hint) from None
 
 
 def _newest(cache: Cache, name: str) -> dict[str, _Note]:

@@ -4,7 +4,7 @@ import errno
 import os
 from pathlib import Path
 
-from kernelpkg.cache.entry import Entry, folder_name, open_entry
+from kernelpkg.cache.entry import Entry, open_entry
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.cache.scratch import discard
 from kernelpkg.errors import FormatError, HostError
@@ -21,8 +21,7 @@ def install(cache: Cache, staged: Path, bundle: Bundle, parts: Parts | None = No
     synced: every load verifies the bytes, so a power cut costs a download and no more.
     """
     parts = parts or bundle.parts
-    home = bundles_folder(cache.writable, bundle.name) / bundle.key
-    entry = Entry(home / folder_name(bundle.digest, parts), bundle, parts)
+    entry = Entry(entry_folder(cache.writable, bundle, parts), bundle, parts)
     with writing_to(cache.writable):
         (staged / RECORD_NAME).write_bytes(bundle.record)
         for folder, _, files in os.walk(staged):
@@ -30,7 +29,7 @@ def install(cache: Cache, staged: Path, bundle: Bundle, parts: Parts | None = No
                 share(f"{folder}/{name}")
         for _ in range(_ATTEMPTS):
             try:
-                make_folder(home)
+                make_folder(entry.path.parent)
                 staged.rename(entry.path)
                 return entry
             except FileNotFoundError:
@@ -42,6 +41,12 @@ def install(cache: Cache, staged: Path, bundle: Bundle, parts: Parts | None = No
                 return entry
             discard(cache.writable, entry.path)
     raise HostError(f"cannot install {entry.path}: it keeps changing", "run the command again")
+
+
+def entry_folder(layer: Path, bundle: Bundle, parts: Parts) -> Path:
+    """Return an entry's folder, which is named by the digest and the arch of each part."""
+    name = "+".join([bundle.digest, *sorted(str(part) for part in parts if part)])
+    return bundles_folder(layer, bundle.name) / bundle.key / name
 
 
 def damage_of(folder: Path) -> str | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kernelpkg import log
 from kernelpkg.cache import index_state
-from kernelpkg.cache.entry import Entry, open_entry
+from kernelpkg.cache.entry import DamagedError, Entry, open_entry
 from kernelpkg.cache.labels import read_label
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.errors import FormatError, MissError
@@ -18,10 +18,11 @@ from kernelpkg.model.host import Host, Target
 from kernelpkg.model.identity import recipe_differences, summarise
 from kernelpkg.model.lockfile import Pin
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
+from kernelpkg.model.user_toml import suggest
 from kernelpkg.model.yank import Yank
 from kernelpkg.sources.find import Wanted
 
-RELOCK = "publish it and run `kernelpkg lock` again, or go without --lock and KERNELPKG_LOCK"
+RELOCK = "publish it and write the lock file again, or go without --lock and KERNELPKG_LOCK"
 _MANY_INPUTS = 200
 _OTHER_RECIPES = 3  # how many are compared to explain a miss
 
@@ -29,6 +30,7 @@ _OTHER_RECIPES = 3  # how many are compared to explain a miss
 class Lookup(NamedTuple):
     entry: Entry | None
     trace: tuple[Verdict, ...]
+    damaged: tuple[tuple[Path, str], ...] = ()  # each damaged entry that was met, and its fault
 
     @property
     def reason(self) -> str:
@@ -53,6 +55,7 @@ def look_up(
         known = {digest: item.key for digest, item in label.items()}
     keys = [wanted.sources.key] if wanted.sources else sorted(set((known or {}).values()))
     entries, unreadable = _open_all(_folders(cache, wanted.name, keys))
+    damaged = [(at, e.message) for at, e in unreadable.items() if isinstance(e, DamagedError)]
     if wanted.sources is None:
         entries = {at: e for at, e in entries.items() if e.bundle.digest in (known or ())}
 
@@ -66,14 +69,29 @@ def look_up(
             if pins is None:
                 return error.message
             yanked = ()
-        return _first_fault(
-            entry, lambda: rejection_reason(entry.bundle, wanted, host, yanked, pins is not None)
-        )
+
+        def mismatch() -> str | None:
+            return rejection_reason(entry.bundle, wanted, host, yanked, pins is not None)
+
+        def damage() -> str | None:
+            if fault := entry.damage():
+                damaged.append((entry.path, fault))
+            return fault
+
+        if len(entry.bundle.inputs.files) < _MANY_INPUTS:
+            return mismatch() or damage()
+        from kernelpkg.threads import in_parallel  # too slow an import for a small hit
+
+        # A large library takes as long to hash as its headers do, so hash both at once.
+        return next(filter(None, in_parallel(operator.call, (mismatch, damage), 2)), None)
 
     chosen, trace = resolve(host, map(_candidate, entries.values()), objection, known)
-    if chosen:
-        return Lookup(entries[chosen.where], (*trace, *unreadable))
-    return Lookup(None, (*trace, *unreadable) or _other_recipes(cache, wanted))
+    for at, error in unreadable.items():
+        trace += (Verdict(Candidate(at.name, "", Target(), {}, str(at)), error.message),)
+    trace = trace or _other_recipes(cache, wanted)
+    for verdict in trace or ["no bundle"]:
+        log.debug("%s for %s in the cache: %s", wanted.name, host.arch, verdict)
+    return Lookup(entries[chosen.where] if chosen else None, trace, tuple(damaged))
 
 
 def rejection_reason(
@@ -99,11 +117,15 @@ def pinned(wanted: Wanted, pins: Collection[Pin] | None) -> dict[str, str] | Non
         return None
     own = [pin for pin in pins if pin.name == wanted.name]
     if not own:
-        raise MissError(f"the lock file does not cover {wanted.name}", RELOCK)
+        hint = suggest(wanted.name, {pin.name for pin in pins}) or RELOCK
+        raise MissError(f"the lock file does not cover {wanted.name}", hint)
     if wanted.sources is None:
+        label, labels = f"{wanted.name}=={wanted.version}", {f"{p.name}=={p.version}" for p in own}
+        if label not in labels:
+            raise MissError(
+                f"the lock file does not cover {label}", suggest(label, labels) or RELOCK
+            )
         own = [pin for pin in own if pin.version == wanted.version]
-        if not own:
-            raise MissError(f"the lock file does not cover {wanted.name}=={wanted.version}", RELOCK)
     elif wanted.sources.key not in {pin.key for pin in own}:
         raise MissError(
             f"the lock file covers {wanted.name}=={own[0].version}, and not these sources of it: "
@@ -113,29 +135,18 @@ def pinned(wanted: Wanted, pins: Collection[Pin] | None) -> dict[str, str] | Non
     return {pin.digest: pin.key for pin in own}
 
 
-def _first_fault(entry: Entry, mismatch: Callable[[], str | None]) -> str | None:
-    """A large library takes as long to hash as its headers do, so the two are done at once."""
-    if len(entry.bundle.inputs.files) < _MANY_INPUTS:
-        return mismatch() or entry.damage()
-    from kernelpkg.threads import in_parallel  # too costly an import for a small hit
-
-    return next(filter(None, in_parallel(operator.call, (mismatch, entry.damage), 2)), None)
-
-
 def _folders(cache: Cache, name: str, keys: Collection[str]) -> list[Path]:
     parents = (bundles_folder(layer, name) / key for layer in cache.layers for key in keys)
     return [parent / entry for parent in parents for entry in list_folder(parent)]
 
 
-def _open_all(folders: list[Path]) -> tuple[dict[str, Entry], list[Verdict]]:
-    entries = {}
-    unreadable = []
+def _open_all(folders: list[Path]) -> tuple[dict[str, Entry], dict[Path, FormatError]]:
+    entries, unreadable = {}, {}
     for folder in folders:
         try:
             entries[str(folder)] = open_entry(folder)
         except FormatError as error:
-            unknown = Candidate(folder.name, "", Target(), {}, str(folder))
-            unreadable.append(Verdict(unknown, error.message))
+            unreadable[folder] = error
     return entries, unreadable
 
 

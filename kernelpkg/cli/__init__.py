@@ -9,8 +9,11 @@ from typing import Any
 import click
 
 import kernelpkg
+from kernelpkg import log
 from kernelpkg.cli.output import print_error, print_json
 from kernelpkg.errors import KernelpkgError
+from kernelpkg.model.user_toml import suggest
+from kernelpkg.settings import misspelt_variables
 
 _SECTIONS = {
     "Get kernels": ("download-kernels", "prewarm", "run"),
@@ -20,16 +23,39 @@ _SECTIONS = {
 }
 
 
+def _set_level(_ctx: click.Context, option: click.Parameter, given: bool) -> None:
+    if given:
+        level = logging.WARNING if option.name == "quiet" else logging.DEBUG
+        logging.getLogger("kernelpkg").setLevel(level)
+
+
+_VERBOSITY = [
+    click.Option(flags.split(), is_flag=True, expose_value=False, callback=_set_level, help=text)
+    for flags, text in (
+        ("-q --quiet", "Print only results, warnings and errors."),
+        ("-v --verbose", "Also show each request, and why each bundle is taken or rejected."),
+    )
+]
+
+
+def _with_verbosity(command: click.Command) -> click.Command:
+    command.params += [option for option in _VERBOSITY if option not in command.params]
+    for subcommand in getattr(command, "commands", {}).values():
+        _with_verbosity(subcommand)
+    return command
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [name for names in _SECTIONS.values() for name in names]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in (names := self.list_commands(ctx)):
+            if not ctx.resilient_parsing and (hint := suggest(cmd_name, names)):
+                ctx.fail(f"No such command {cmd_name!r}; {hint}")
             return None
         module = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}")
-        command: click.Command = module.command
-        return command
+        return _with_verbosity(module.command)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
@@ -50,7 +76,9 @@ class _Commands(click.Group):
             ctx.exit(1)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, params=[*_VERBOSITY], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(kernelpkg.__version__, message="kernelpkg %(version)s")
 def cli() -> None:
     """Build GPU kernels once, and load exactly the right binary everywhere.
@@ -60,6 +88,8 @@ def cli() -> None:
       kernelpkg build topk --arch 9.0 --publish ./registry
       kernelpkg download-kernels topk --registry ./registry
     """
+    for warning in misspelt_variables():
+        log.warn(warning)
 
 
 class _Stderr(logging.Handler):
@@ -75,7 +105,5 @@ def main() -> None:
     logger.addHandler(_Stderr())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    signal.signal(
-        signal.SIGTERM, lambda number, _frame: sys.exit(128 + number)
-    )  # so as to clean up
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
     cli(prog_name="kernelpkg")

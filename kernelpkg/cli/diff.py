@@ -22,7 +22,7 @@ def command(old: Path, new: Path, as_json: bool) -> None:
     """
     changes = compare(read_pins(old) or (), read_pins(new) or ())
     counts = Counter(change.change for change in changes)
+    print_table(("change", "module", "target", "old", "new"), changes)
     if not as_json:
-        print_table(("change", "module", "target", "old", "new"), changes)
         click.echo(", ".join(f"{counts[change]} {change}" for change in CHANGES))
     finish({"changes": [change._asdict() for change in changes]}, as_json)

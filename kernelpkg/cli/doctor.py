@@ -59,14 +59,15 @@ def command(registry: tuple[str, ...], as_json: bool) -> None:
         *_layers(cache),
         *_sources(settings),
     ]
-    if not as_json:
-        rows = (
-            (f.topic, f.status, f"{f.detail}; {f.hint}" if f.status == "warning" else f.detail)
-            for f in findings
-        )
-        print_table(("topic", "status", "detail"), rows)
+    print_table(("topic", "status", "detail"), ((f.topic, f.status, _detail(f)) for f in findings))
     errors = [KernelpkgError(f.detail, f.hint) for f in findings if f.status == "error"]
     finish({"findings": [finding._asdict() for finding in findings]}, as_json, errors)
+
+
+def _detail(finding: Finding) -> str:
+    if finding.status == "error":
+        return "see below"
+    return f"{finding.detail}; {finding.hint}" if finding.hint else finding.detail
 
 
 def _software() -> Iterator[Finding]:
@@ -96,12 +97,9 @@ def _layers(cache: Cache) -> Iterator[Finding]:
         if not layer.is_dir():
             yield Finding("cache", f"{layer} is not a folder", "warning", "check the path")
             continue
-        detail = f"{layer}: {sum(1 for _ in walk_entries(layer))} bundles, "
-        detail += (
-            f"{format_size(shutil.disk_usage(layer).free)} free"
-            if layer == writable
-            else "read-only"
-        )
+        room = f"{format_size(shutil.disk_usage(layer).free)} free"
+        count = sum(1 for _ in walk_entries(layer))
+        detail = f"{layer}: {count} bundles, {room if layer == writable else 'read-only'}"
         if os.statvfs(layer).f_flag & os.ST_NOEXEC:
             yield Finding("cache", detail, "warning", "no library loads from this noexec mount")
         else:
@@ -124,12 +122,7 @@ def _sources(settings: Settings) -> Iterator[Finding]:
             names = registry.names()
             if names and (envelope := registry.envelope(names[0])):
                 registry.is_vouched(envelope, locked=settings.lock is not None)
-            status = "ok" if names else "warning"
-            yield Finding(
-                "registry",
-                f"{registry.url}: {len(names)} modules",
-                status,
-                "" if names else "check the URL",
-            )
+            verdict = ("ok", "") if names else ("warning", "check the URL")
+            yield Finding("registry", f"{registry.url}: {len(names)} modules", *verdict)
         except KernelpkgError as error:
             yield Finding("registry", error.message, "error", error.hint)

@@ -12,7 +12,7 @@ from kernelpkg.model.codec import Json
 from kernelpkg.model.resolve import Verdict
 from kernelpkg.registry.download import Downloader
 from kernelpkg.settings import Settings, load_settings
-from kernelpkg.sources.find import read_pins
+from kernelpkg.sources.find import Wanted, read_pins
 from kernelpkg.supply.status import ModuleStatus, wants_of
 
 
@@ -28,9 +28,11 @@ def command(module: str, as_json: bool, **flags: Any) -> None:
       kernelpkg explain flashinfer/topk --arch 10.3
     """
     settings = load_settings(**flags)
-    explanations = [_explain(status, settings) for status in wants_of([module], settings)]
+    statuses = wants_of([module], settings)
+    explanations = [_explain(status, settings) for status in statuses]
     if not as_json:
-        click.echo(plain("\n\n".join("\n".join(_lines(item)) for item in explanations)))
+        blocks = (_lines(item, s.wanted) for item, s in zip(explanations, statuses, strict=True))
+        click.echo(plain("\n\n".join(map("\n".join, blocks))))
     finish({"modules": explanations}, as_json)
 
 
@@ -68,7 +70,7 @@ def _place(name: str, trace: Iterable[Verdict], error: Exception | None = None) 
     return {"place": name, "error": error and str(error), "candidates": candidates}
 
 
-def _lines(item: Json) -> Iterable[str]:
+def _lines(item: Json, wanted: Wanted) -> Iterable[str]:
     yield f"{item['name']}=={item['version']} on {item['host']}"
     if item["key"]:
         yield f"recipe key {item['key']}"
@@ -80,4 +82,4 @@ def _lines(item: Json) -> Iterable[str]:
         if not place["candidates"]:
             yield f"  {place['error'] or 'no bundle of this module'}".replace("\n", "\n  ")
     if not any(c["taken"] for place in item["places"] for c in place["candidates"]):
-        yield "nothing fits" + ("; `kernelpkg build` compiles these sources" if item["key"] else "")
+        yield "nothing fits" + (f"; `{wanted.command('prewarm')}` builds it" if item["key"] else "")

@@ -51,11 +51,9 @@ def command(max_size: str | None, keep: tuple[Path, ...], dry_run: bool, as_json
 
     freed = sum(item.size for item in removed)
     bundles = [item for item in removed if item.kind == "bundle"]
-    if bundles and not as_json:
-        print_table(
-            ("module", "bundle", "size"),
-            ((item.name, item.path.name[:12], format_size(item.size)) for item in bundles),
-        )
+    if bundles:
+        table = ((item.name, item.path.name[:12], format_size(item.size)) for item in bundles)
+        print_table(("module", "bundle", "size"), table)
     verb = "would free" if dry_run else "freed"
     log.info(f"{verb} {format_size(freed)}, leaving {format_size(remaining)}")
     rows = [{"name": item.name, "path": str(item.path), "bytes": item.size} for item in bundles]

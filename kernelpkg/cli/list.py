@@ -32,23 +32,15 @@ def command(registry: tuple[str, ...], as_json: bool) -> None:
     """
     settings = load_settings(registry=registry)
     rows = [*_published(settings)] if registry else [*_cached(Cache(settings))]
-    if not as_json:
-        print_table(
-            ("module", "version", "target", "kind", "size", "bundle", "note"),
-            (
-                (
-                    row["name"],
-                    ", ".join(row["versions"]) or "(built here)",
-                    row["target"],
-                    row["kind"],
-                    format_size(row["bytes"]),
-                    row["digest"][:12],
-                    "; ".join(row["yanks"]),
-                )
-                for row in rows
-            ),
-        )
+    headings = ("module", "version", "target", "kind", "size", "bundle", "note")
+    print_table(headings, map(_cells, rows))
     finish({"bundles": rows}, as_json)
+
+
+def _cells(row: Json) -> Sequence[object]:
+    versions = ", ".join(row["versions"]) or "(built here)"
+    size, yanks = format_size(row["bytes"]), "; ".join(row["yanks"])
+    return row["name"], versions, row["target"], row["kind"], size, row["digest"][:12], yanks
 
 
 def _published(settings: Settings) -> Iterator[Json]:

@@ -50,12 +50,7 @@ def command(registry: str, to: str, lock: str | None, keys: tuple[str, ...], as_
             except KernelpkgError as error:
                 errors.append(error)
     writer.finish()
-    if not as_json:
-        print_table(
-            ("module", "target", "bundle", "state"),
-            (
-                (r["name"], r["target"], r["digest"][:12], "copied" if r["copied"] else "present")
-                for r in rows
-            ),
-        )
+    state = {True: "copied", False: "present"}
+    table = ((r["name"], r["target"], r["digest"][:12], state[r["copied"]]) for r in rows)
+    print_table(("module", "target", "bundle", "state"), table)
     finish({"bundles": rows}, as_json, errors)

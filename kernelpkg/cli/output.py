@@ -1,7 +1,9 @@
 """Data goes to stdout, and all else to stderr."""
 
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import click
@@ -13,13 +15,14 @@ from kernelpkg.model.host import Target
 _GENERAL_HINT = "`kernelpkg doctor` checks this machine and its settings"
 
 
-def finish(document: Json, as_json: bool, errors: Sequence[KernelpkgError] = ()) -> None:
-    """End a command: print the JSON if it was asked for, then the failures. Any means exit 1."""
+def finish(document: Json, as_json: bool, errors: Iterable[KernelpkgError] = ()) -> None:
+    """End a command: print the JSON if it was asked for, then each distinct error, and exit."""
+    distinct = {str(error): error for error in errors}
     if as_json:
-        print_json({"ok": not errors, **document})
-    for error in errors:
+        print_json({"ok": not distinct, **document})
+    for error in distinct.values():
         print_error(error)
-    if errors:
+    if distinct:
         raise click.exceptions.Exit(1)
 
 
@@ -42,20 +45,31 @@ def print_error(error: KernelpkgError) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Wrapped to fit a terminal; in a pipe, one whole row a line."""
-    cells = [[plain(str(cell if cell is not None else "")) for cell in row] for row in rows]
-    if not sys.stdout.isatty():
-        widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
-        for row in (headings, *cells):
-            click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-        return
-    from rich.console import Console
-    from rich.table import Column, Table
+    """Print a table, unless the command was given --json. In a pipe, each row is one line.
 
-    table = Table(*(Column(h, overflow="fold") for h in headings), box=None, pad_edge=False)
+    On a terminal the last column wraps, between words only, so that a name can be copied. If that
+    is not enough, each row is printed as a block with a line for each column.
+    """
+    if click.get_current_context().meta.get("json"):
+        return
+    cells = [[plain(str(cell if cell is not None else "")) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    indent = sum(widths[:-1]) + 2 * len(widths[:-1])
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    if all(indent + len(word) <= width for row in (headings, *cells) for word in row[-1].split()):
+        for *first, last in (headings, *cells):
+            _print_wrapped("  ".join(map(str.ljust, first, widths)).ljust(indent), last, width)
+        return
     for row in cells:
-        table.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False).print(table)
+        for heading, cell in zip(headings, row, strict=True):
+            _print_wrapped(heading.ljust(max(map(len, headings)) + 2), cell, width)
+        click.echo()
+
+
+def _print_wrapped(start: str, text: str, width: int) -> None:
+    room = max(width - len(start), 1)
+    lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+    click.echo((start + f"\n{' ' * len(start)}".join(lines)).rstrip())
 
 
 def plain(text: str) -> str:

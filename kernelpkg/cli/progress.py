@@ -1,6 +1,7 @@
 """Download progress: bars on a terminal, and one plain line for each download elsewhere."""
 
 import functools
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -8,15 +9,13 @@ from contextlib import contextmanager
 
 from kernelpkg import log
 from kernelpkg.model.sizes import format_size
-
-Advance = Callable[[int], None]
-Track = Callable[[str, int], Advance]
+from kernelpkg.registry.reader import Progress, Track
 
 
 @contextmanager
 def transfers(verb: str = "downloading") -> Iterator[Track]:
     """Gives `track(label, total_bytes)`. A transfer shows once it first advances."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr.isatty() and logging.getLogger("kernelpkg").isEnabledFor(logging.INFO)):
         yield lambda label, total: _lazily(lambda: _announce(verb, label, total))
         return
     from rich import progress
@@ -31,19 +30,18 @@ def transfers(verb: str = "downloading") -> Iterator[Track]:
     )
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bars:
 
-        def add_bar(label: str, total: int) -> Advance:
-            task = bars.add_task(label, total=total)
-            return lambda size: bars.advance(task, size)
+        def add_bar(label: str, total: int) -> Progress:
+            return functools.partial(bars.advance, bars.add_task(label, total=total))
 
         yield lambda label, total: _lazily(lambda: add_bar(label, total))
 
 
-def _announce(verb: str, label: str, total: int) -> Advance:
+def _announce(verb: str, label: str, total: int) -> Progress:
     log.info(f"{verb} {label} ({format_size(total)})")
     return lambda _size: None
 
 
-def _lazily(begin: Callable[[], Advance]) -> Advance:
+def _lazily(begin: Callable[[], Progress]) -> Progress:
     guard = threading.Lock()
     begun = functools.cache(begin)
 

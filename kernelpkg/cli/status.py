@@ -37,6 +37,7 @@ def command(modules: tuple[str, ...], as_json: bool, **flags: Any) -> None:
             return status._replace(error=error)
         if found.entry:
             return status.having(found.entry, "cache")
-        return status._replace(error=MissError(found.reason, "`kernelpkg prewarm` gets it"))
+        hint = f"`{status.wanted.command('prewarm')}` gets it"
+        return status._replace(error=MissError(found.reason, hint))
 
     report([check(status) for status in wants_of(modules, settings)], as_json)

@@ -1,4 +1,4 @@
-"""What the commands that get modules share: a `Supply` that can build, and its report."""
+"""What the commands that get modules share: a `Supplier`, and the report of what it did."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,11 @@ from kernelpkg.model.host import Host
 from kernelpkg.settings import Settings
 from kernelpkg.sources.local import Sources
 from kernelpkg.supply.status import ModuleStatus
-from kernelpkg.supply.supply import Supply
+from kernelpkg.supply.supplier import Supplier
 
 
-def new_supply(settings: Settings, dry_run: bool = False) -> Supply:
-    """Return a Supply that shows its downloads and builds on this machine."""
+def new_supply(settings: Settings, dry_run: bool = False) -> Supplier:
+    """Return a Supplier that shows its downloads and builds on this machine."""
 
     def build(
         wants: Sequence[tuple[Sources, Host]], retry_failed: bool
@@ -24,17 +24,21 @@ def new_supply(settings: Settings, dry_run: bool = False) -> Supply:
 
         return build_for_hosts(wants, Cache(settings), settings, retry_failed=retry_failed)
 
-    return Supply(settings, build, transfers, dry_run)
+    return Supplier(settings, build, transfers, dry_run)
 
 
 def report(statuses: Sequence[ModuleStatus], as_json: bool) -> None:
     rows = [status.to_json() for status in statuses]
-    if not as_json:
-        columns = ("name", "version", "host", "state", "origin", "target")
-        print_table(("module", *columns[1:]), ([row[c] for c in columns] for row in rows))
-    errors = [
-        KernelpkgError(f"{o.wanted.name} for {o.host.arch}: {o.error.message}", o.error.hint)
-        for o in statuses
-        if o.error
-    ]
+    columns = ("name", "version", "host", "state", "origin", "target")
+    print_table(("module", *columns[1:]), ([row[c] for c in columns] for row in rows))
+    failed: dict[
+        tuple[str, str], list[str]
+    ] = {}  # modules and hosts that fail alike share an error
+    for status in statuses:
+        if error := status.error:
+            subject = f"{status.wanted.name} for {status.host.arch}"
+            failed.setdefault((error.message, error.hint), []).append(subject)
+    errors = (
+        KernelpkgError(f"{', '.join(who)}: {why}", hint) for (why, hint), who in failed.items()
+    )
     finish({"modules": rows}, as_json, errors)

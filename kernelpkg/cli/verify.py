@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from kernelpkg.cache.entry import open_entry
+from kernelpkg.cache.entry import REPAIR, open_entry
 from kernelpkg.cache.layers import Cache, walk_entries
 from kernelpkg.cache.scratch import discard
 from kernelpkg.cli import options
@@ -13,10 +13,7 @@ from kernelpkg.model.codec import Json, UnknownFormatError
 from kernelpkg.settings import load_settings
 from kernelpkg.threads import in_parallel
 
-_HINT = (
-    "it will never be loaded: `kernelpkg prewarm` replaces it, "
-    "and `kernelpkg verify --remove` deletes it"
-)
+_READ_ONLY = "it is never loaded; replace it in that read-only layer"
 
 
 @click.command("verify")
@@ -41,13 +38,14 @@ def command(remove: bool, as_json: bool) -> None:
 
     entries = [(layer, *entry) for layer in cache.layers for entry in walk_entries(layer)]
     rows = in_parallel(check, entries, len(os.sched_getaffinity(0)))
-    if not as_json:
-        print_table(
-            ("module", "bundle", "state", "reason"),
-            ((r["name"], Path(r["path"]).name[:12], r["state"], r["reason"]) for r in rows),
-        )
-    damaged = [row for row in rows if row["state"] == "damaged"]
-    errors = [FormatError(f"{row['path']}: {row['reason']}", _HINT) for row in damaged]
+    table, errors = [], []
+    for (layer, name, path), row in zip(entries, rows, strict=True):
+        state, reason = row["state"], row["reason"]
+        table.append((name, path.name[:12], state, "see below" if state == "damaged" else reason))
+        if state == "damaged":
+            hint = REPAIR if layer in cache.own_layers else _READ_ONLY
+            errors.append(FormatError(f"{path}: {reason}", hint))
+    print_table(("module", "bundle", "state", "reason"), table)
     finish({"bundles": rows}, as_json, errors)
 
 

@@ -1,5 +1,3 @@
-import functools
-
 import click
 
 from kernelpkg import log
@@ -7,10 +5,10 @@ from kernelpkg.cli import options
 from kernelpkg.cli.output import finish
 from kernelpkg.errors import InputError
 from kernelpkg.model.arch import parse_archs
-from kernelpkg.model.index import Index
 from kernelpkg.model.names import split_pin
 from kernelpkg.model.yank import Yank
 from kernelpkg.registry import open_registry
+from kernelpkg.registry.releases import apply_yank
 from kernelpkg.registry.writer import Writer
 from kernelpkg.settings import load_settings
 
@@ -47,21 +45,7 @@ def command(
     yank = Yank(version, parse_archs(archs), reason or "")
     if archs and not yank.archs:
         raise click.UsageError("--arch is empty. Leave it out to yank every arch.")
-    writer = Writer(open_registry(registry, load_settings()), keys)
-
-    def change(index: Index) -> Index:
-        if version not in index.versions:
-            known = ", ".join(index.versions) or "none"
-            raise InputError(f"{release} is not published there", f"published versions: {known}")
-        if undo:
-            return index.without_yank(yank)
-        distinct = {listing.sources_id: listing for listing in index.labelled(version)}
-        records = (writer.registry.record(name, listing) for listing in distinct.values())
-        return index.with_yank(functools.reduce(Yank.including, records, yank))
-
-    writer.registry.names()  # a mistyped registry must not be created
-    writer.update(name, change)
-    writer.finish()
+    apply_yank(Writer(open_registry(registry, load_settings()), keys), name, yank, undo)
     log.info(f"{name}: " + (f"version {version} is restored" if undo else str(yank)))
     document = {"name": name, "undone": undo, **yank.to_json()}
     del document["sources"]

@@ -1,10 +1,11 @@
 """TOML as people type it: any common encoding, numbers for strings, a string for a list."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Collection, Iterable
 from typing import Any
+
+import webencodings
 
 from kernelpkg.errors import InputError
 
@@ -13,11 +14,10 @@ Table = dict[str, Any]
 
 def parse_toml(data: bytes, is_secret: bool = False) -> Table:
     """Floats keep their text, so `version = 1.10` is not version 1.1."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8")
+        text = webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8", "save the file as UTF-8") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
     if "```" in text or not text.isascii():
@@ -45,13 +45,21 @@ def _syntax_hint(text: str, error: Exception, quote: bool) -> str:
     return f"{advice}; the line is: {line}" if quote and line.strip() else advice
 
 
-def nearest(word: str, valid: Iterable[str]) -> str:
-    """A hint that names the closest valid word, or else all of them."""
+def closest(word: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the valid word that `word` may be a misspelling of."""
     import difflib
 
-    valid = sorted(valid)
-    close = difflib.get_close_matches(word[:100].lower(), valid, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(valid)}"
+    return next(iter(difflib.get_close_matches(word[:100].lower(), list(valid), 1, cutoff)), None)
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """Return a hint that names the closest valid word, or "" if none is close."""
+    return f"did you mean {close!r}?" if (close := closest(word, valid)) else ""
+
+
+def nearest(word: str, valid: Collection[str]) -> str:
+    """Return a hint that names the closest valid word, or else all of them."""
+    return suggest(word, valid) or f"use one of: {', '.join(sorted(valid))}"
 
 
 def check_keys(table: Table, valid: Collection[str], where: str = "") -> None:

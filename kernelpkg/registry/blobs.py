@@ -7,7 +7,7 @@ several times better than file by file.
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -81,19 +81,24 @@ def unpack(archive: BinaryIO, run: Run, folder: Path) -> None:
             path = f"{folder}/{name}"
             if (parent := os.path.dirname(path)) != made:
                 os.makedirs(made := parent, exist_ok=True)
-            digest, left = hashlib.sha256(), file.size
             with open(path, "xb") as output:
-                while left and (chunk := frame.read(min(left, CHUNK))):
-                    digest.update(chunk)
-                    output.write(chunk)
-                    left -= len(chunk)
-            if digest.hexdigest() != file.sha256:
-                raise FormatError(f"{name} does not have its recorded hash")
+                if not _copy(frame, output.write, file):
+                    raise FormatError(f"{name} does not have its recorded hash")
 
 
 def unpack_record(archive: BinaryIO, blob: Blob) -> bytes:
     with _frame(archive) as frame:
         return frame.read(min(blob.unpacked, limits.RECORD_BYTES + 1))
+
+
+def _copy(source: BinaryIO, write: Callable[[bytes], object], file: File) -> bool:
+    """Copy `file.size` bytes, and return True if they have the file's recorded hash."""
+    digest, left = hashlib.sha256(), file.size
+    while left and (chunk := source.read(min(left, CHUNK))):
+        digest.update(chunk)
+        write(chunk)
+        left -= len(chunk)
+    return digest.hexdigest() == file.sha256
 
 
 @contextmanager
@@ -131,13 +136,8 @@ def _compress(folder: Path, run: Run, output: Path) -> tuple[Blob, Path]:
     path = output / unique_name()
     with path.open("wb") as archive:
         for name, file in run:
-            digest, left = hashlib.sha256(), file.size
             with (folder / name).open("rb") as source:
-                while chunk := source.read(min(left, CHUNK)):
-                    digest.update(chunk)
-                    archive.write(compressor.compress(chunk))
-                    left -= len(chunk)
-            if digest.hexdigest() != file.sha256:
-                raise FormatError(f"{folder / name} changed while it was packed", "try again")
+                if not _copy(source, lambda chunk: archive.write(compressor.compress(chunk)), file):
+                    raise FormatError(f"{folder / name} changed while it was packed", "try again")
         archive.write(compressor.flush())
     return Blob(hash_file(str(path)), path.stat().st_size, size, len(run), run[0][1].arch), path

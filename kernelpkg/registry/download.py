@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kernelpkg import log
 from kernelpkg.cache import index_state
-from kernelpkg.cache.entry import Entry, folder_name
-from kernelpkg.cache.install import damage_of, install
+from kernelpkg.cache.entry import Entry
+from kernelpkg.cache.install import damage_of, entry_folder, install
 from kernelpkg.cache.labels import Labelled, read_label, write_label
-from kernelpkg.cache.layers import Cache, bundles_folder
+from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.locks import exclusive
 from kernelpkg.cache.lookup import pinned, rejection_reason
 from kernelpkg.cache.scratch import scratch
@@ -21,6 +22,7 @@ from kernelpkg.model.identity import summarise
 from kernelpkg.model.index import Blob, Index, Listing
 from kernelpkg.model.lockfile import Pin
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
+from kernelpkg.model.user_toml import suggest
 from kernelpkg.model.yank import Yank
 from kernelpkg.registry import blobs, open_registry, trust
 from kernelpkg.registry.reader import Progress, Registry
@@ -63,10 +65,8 @@ class Answer(NamedTuple):
         """Why there is no offer."""
         if self.error:
             return self.error.message
-        trace = summarise(
-            [*map(str, self.trace), *(f"a bundle is skipped: {r}" for r in self.skipped)]
-        )
-        return f"registry {self.registry.url}: {trace or 'not published there'}"
+        reasons = [*map(str, self.trace), *(f"a bundle is skipped: {r}" for r in self.skipped)]
+        return f"registry {self.registry.url}: {summarise(reasons) or 'not published there'}"
 
 
 class Downloader:
@@ -99,6 +99,17 @@ class Downloader:
                 self._views[key] = self._read_view(registry, name)
         return self._views[key]
 
+    def suggest(self, wanted: Wanted) -> str:
+        """Return a hint that names a published `name==version` like the one wanted, or ""."""
+        for registry in self.registries if wanted.sources is None else ():
+            view = self.view(registry, wanted.name)
+            if view is None and (hint := registry.suggest(wanted.name)):
+                return hint
+            if view and wanted.version not in view.index.versions:
+                labels = (f"{wanted.name}=={version}" for version in view.index.versions)
+                return suggest(f"{wanted.name}=={wanted.version}", labels)
+        return ""
+
     def yanks(self, name: str) -> list[Yank]:
         """What has just been read, and for other registries, what the cache remembers."""
         fresh = {url: v for (url, n), v in list(self._views.items()) if v and n == name}
@@ -108,15 +119,13 @@ class Downloader:
     def fetch(self, offer: Offer, parts: Parts, progress: Progress) -> tuple[Entry, bool]:
         """The offer as an entry of the cache, and whether this call had to download it."""
         bundle = offer.bundle
-        entry = self._cached(bundle, parts)
-        if entry is None:
-            with exclusive(self._cache, ["download", bundle.digest], f"downloading {bundle.name}"):
-                if (entry := self._cached(bundle, parts)) is None:
-                    entry = self._fetched[bundle.digest, parts] = self._download(
-                        offer, parts, progress
-                    )
-                    return entry, True
-        return entry, False
+        if entry := self._cached(bundle, parts):
+            return entry, False
+        with exclusive(self._cache, ["download", bundle.digest], f"downloading {bundle.name}"):
+            if entry := self._cached(bundle, parts):
+                return entry, False
+            entry = self._fetched[bundle.digest, parts] = self._download(offer, parts, progress)
+            return entry, True
 
     def note_labels(self, offer: Offer, host: Host) -> None:
         """This registry now says what its labels mean here. Another may serve other GPUs."""
@@ -142,10 +151,8 @@ class Downloader:
             with registry.in_use():
                 trust.check_fresh(envelope.index, before)
         if vouched and self._remember:
-            index = envelope.index
-            index_state.note_index(
-                self._cache, name, registry.url, index.serial, index.yanks, before
-            )
+            serial, yanks = envelope.index.serial, envelope.index.yanks
+            index_state.note_index(self._cache, name, registry.url, serial, yanks, before)
         return View(envelope.index, vouched)
 
     def _ask(self, registry: Registry, wanted: Wanted, host: Host) -> Answer:
@@ -164,6 +171,8 @@ class Downloader:
             for item in listings.values()
         )
         chosen, trace = resolve(host, candidates, objection, locked)
+        for verdict in trace:
+            log.debug("%s for %s at %s: %s", wanted.name, host.arch, registry.url, verdict)
         if chosen is None:
             return Answer(registry, trace=trace, skipped=view.index.skipped)
         listing = listings[chosen.digest]
@@ -174,9 +183,7 @@ class Downloader:
         if entry := self._fetched.get((bundle.digest, parts)):
             return entry  # for another host, and verified as it was unpacked
         for layer in self._cache.layers:
-            path = (
-                bundles_folder(layer, bundle.name) / bundle.key / folder_name(bundle.digest, parts)
-            )
+            path = entry_folder(layer, bundle, parts)
             if damage_of(path) is None:
                 return Entry(path, bundle, parts)
         return None
@@ -185,12 +192,11 @@ class Downloader:
         registry = offer.registry
         with scratch(self._cache) as work:
             (staged := work / "bundle").mkdir()
+            downloads = self._cache.folder("downloads")
 
             def receive(item: tuple[Blob, blobs.Run]) -> None:
                 blob, run = item
-                partial = (
-                    self._cache.folder("downloads") / f"{offer.bundle.digest[:16]}-{blob.sha256}"
-                )
+                partial = downloads / f"{offer.bundle.digest[:16]}-{blob.sha256}"
                 try:
                     with self._connections, registry.download(blob, partial, progress) as archive:
                         partial.unlink(missing_ok=True)

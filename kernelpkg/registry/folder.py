@@ -2,16 +2,14 @@
 
 import errno
 import hashlib
-import os
 import shutil
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from kernelpkg.errors import RegistryError
-from kernelpkg.files import make_folder, share, unique_name, writing_to
+from kernelpkg.files import make_folder, replacing, unique_name, write_atomically, writing_to
 from kernelpkg.registry.store import CHUNK, Chunks, NoRegistryError, NotFoundError
 from kernelpkg.sources.hashing import hash_file
 
@@ -32,9 +30,7 @@ class FolderStore:
                     yield chunk
         except OSError as error:
             if not self._root.is_dir():
-                raise NoRegistryError(
-                    "there is no such folder", "check the registry's path"
-                ) from None
+                raise NoRegistryError("there is no such folder", "check the path") from None
             kind = NotFoundError if isinstance(error, FileNotFoundError) else RegistryError
             raise kind(f"cannot read {path}: {error.strerror}") from None
 
@@ -44,20 +40,16 @@ class FolderStore:
                 target = self._root / path
                 if target.is_file() and hash_file(str(target)) == hash_file(str(source)):
                     continue
-                draft = make_folder(target.parent) / f".{unique_name()}.tmp"
-                try:
-                    with source.open("rb") as reader, draft.open("wb") as writer:
-                        shutil.copyfileobj(reader, writer)
-                        _persist(writer)
-                    draft.replace(target)
-                finally:
-                    draft.unlink(missing_ok=True)
+                # Synced, because a registry may hold the only copy.
+                with source.open("rb") as reader, replacing(target, sync=True) as writer:
+                    shutil.copyfileobj(reader, writer)
 
     def revision(self, path: str) -> str | None:
         with writing_to(self._root):
             make_folder(self._root)
             try:
-                return hashlib.sha256((self._root / path).read_bytes()).hexdigest()
+                with (self._root / path).open("rb") as file:
+                    return hashlib.file_digest(file, "sha256").hexdigest()
             except FileNotFoundError:
                 return None
 
@@ -74,9 +66,7 @@ class FolderStore:
         with writing_to(self._root):
             private = make_folder(target.parent / f".{name}.tmp")
             try:
-                with (private / name).open("wb") as draft:
-                    draft.write(data)
-                    _persist(draft)
+                write_atomically(private / name, data, sync=True)
                 self._take(private, lock)
                 if self.revision(path) != revision:
                     return False
@@ -105,10 +95,3 @@ class FolderStore:
                     if now - first_seen.setdefault(draft, now) > min(self._patience, 5):
                         draft.unlink()
             time.sleep(0.01)
-
-
-def _persist(file: BinaryIO) -> None:
-    """Unlike a cache, a registry may hold the only copy."""
-    file.flush()
-    os.fsync(file.fileno())
-    share(file.name)

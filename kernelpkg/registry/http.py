@@ -1,10 +1,7 @@
 """A registry on a static web server. It is read-only: publish to the folder or bucket behind it."""
 
 import re
-import time
-from collections.abc import Mapping
-from email.utils import parsedate_to_datetime
-from pathlib import Path
+from contextlib import suppress
 from typing import NoReturn
 from urllib.parse import quote, unquote, urlsplit
 
@@ -14,14 +11,8 @@ from requests.adapters import HTTPAdapter
 from requests.auth import AuthBase, HTTPBasicAuth
 
 from kernelpkg.errors import InputError, RegistryError
-from kernelpkg.registry.store import (
-    CHUNK,
-    Chunks,
-    NoRegistryError,
-    NotFoundError,
-    TransientError,
-    redact,
-)
+from kernelpkg.registry import store
+from kernelpkg.registry.store import Chunks, NoRegistryError, NotFoundError, TransientError
 from kernelpkg.settings import Settings
 from kernelpkg.threads import within
 
@@ -43,7 +34,7 @@ class HttpStore:
     remote = True
 
     def __init__(self, url: str, settings: Settings) -> None:
-        self.url = redact(url)
+        self.url = store.redact(url)
         try:
             parts = urlsplit(url)
             host = parts.netloc.rpartition("@")[2]
@@ -69,19 +60,11 @@ class HttpStore:
     def read(self, path: str, start: int = 0) -> Chunks:
         return self._client.read(f"{self.url}/{quote(path)}{self._query}", path, start)
 
-    def put(self, files: Mapping[str, Path]) -> None:
-        self._refuse()
+    def _refuse(self, *_arguments: object, **_options: object) -> NoReturn:
+        hint = "publish to the folder or bucket that it serves"
+        raise RegistryError("an HTTP registry is read-only", hint)
 
-    def revision(self, path: str) -> str | None:
-        self._refuse()
-
-    def swap(self, path: str, data: bytes, revision: str | None) -> bool:
-        self._refuse()
-
-    def _refuse(self) -> NoReturn:
-        raise RegistryError(
-            "an HTTP registry is read-only", "publish to the folder or bucket that it serves"
-        )
+    put = revision = swap = _refuse
 
 
 class Client:
@@ -112,7 +95,7 @@ class Client:
             with within(self._timeout, get) as response:  # headers can drip, and DNS can hang
                 self._check(response, path)
                 skip = 0 if response.status_code == 206 else start  # not every server has ranges
-                while chunk := response.raw.read1(CHUNK, decode_content=True):
+                while chunk := response.raw.read1(store.CHUNK, decode_content=True):
                     yield chunk[skip:]
                     skip = max(0, skip - len(chunk))
         except requests.exceptions.SSLError as error:
@@ -134,18 +117,10 @@ class Client:
             raise NotFoundError(message)
         if status in (408, 429) or status >= 500 or retry_after:
             error = TransientError(message, "try again later")
-            error.retry_after = _seconds(retry_after)
+            with suppress(urllib3.exceptions.InvalidHeader):
+                error.retry_after = urllib3.Retry().parse_retry_after(retry_after or "0")
             raise error
         raise RegistryError(message, self._login_hint if status in (401, 403) else _UNREACHABLE)
-
-
-def _seconds(retry_after: str | None) -> float:
-    if retry_after and retry_after.strip().isdecimal():
-        return float(retry_after)
-    try:
-        return max(0.0, parsedate_to_datetime(retry_after or "").timestamp() - time.time())
-    except ValueError:
-        return 0.0
 
 
 def _cause(error: BaseException) -> str:

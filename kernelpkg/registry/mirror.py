@@ -1,13 +1,13 @@
 """Copying bundles from one registry to another, byte for byte."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
 from kernelpkg import log
 from kernelpkg.errors import MissError
 from kernelpkg.model.index import Blob, Index, Listing
 from kernelpkg.model.lockfile import Pin
-from kernelpkg.registry.reader import Progress, Registry
+from kernelpkg.registry.reader import Progress, Registry, Track
 from kernelpkg.registry.trust import Envelope
 from kernelpkg.registry.writer import Writer
 from kernelpkg.threads import in_parallel
@@ -19,7 +19,7 @@ def mirror_module(
     name: str,
     pins: Collection[Pin] | None,
     work: Path,
-    track: Callable[[str, int], Progress],
+    track: Track,
 ) -> list[tuple[Listing, bool]]:
     """Copy a module's bundles, or just those pinned. Gives each, and whether it was copied."""
     envelope = source.envelope(name)
@@ -37,9 +37,8 @@ def mirror_module(
 
     def merge(index: Index) -> Index:
         if is_copy:
-            index = index._replace(
-                yanks=tuple(y for y in index.yanks if y.version not in theirs.versions)
-            )
+            others = (yank for yank in index.yanks if yank.version not in theirs.versions)
+            index = index._replace(yanks=tuple(others))
         for listing in theirs.bundles:
             for version in listing.versions:
                 writer.check_label(before, version, source.record(name, listing))

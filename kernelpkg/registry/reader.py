@@ -5,13 +5,13 @@ import io
 import operator
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from kernelpkg.errors import FormatError, RegistryError
 from kernelpkg.files import share
-from kernelpkg.model import codec, limits, names
+from kernelpkg.model import codec, limits, names, user_toml
 from kernelpkg.model.bundle import Bundle, parse_bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.index import Blob, Index, Listing
@@ -20,7 +20,8 @@ from kernelpkg.registry.store import NotFoundError, Store, TransientError
 from kernelpkg.registry.trust import Envelope
 from kernelpkg.settings import Settings
 
-Progress = Callable[[int], None]
+Progress = Callable[[int], None]  # is told of each number of bytes received
+Track = Callable[[str, int], Progress]  # starts to show a transfer, given its label and size
 
 _DAMAGED = "the registry or a proxy before it is at fault: publish again, or use another registry"
 
@@ -64,13 +65,17 @@ class Registry:
         with self.in_use():
             return [] if data is None else codec.decode(data, store.CATALOG, read)
 
+    def suggest(self, name: str) -> str:
+        """Return a hint that names a published module like `name`, or "". Costs a request."""
+        with suppress(RegistryError):
+            return user_toml.suggest(name, set(self.names()) - {name})
+        return ""
+
     def record(self, name: str, listing: Listing) -> Bundle:
         if listing.digest not in self._records:
             with self.in_use():
                 if max(listing.record.size, listing.record.unpacked) > limits.RECORD_BYTES:
-                    raise FormatError(
-                        f"a record is past the limit of {limits.RECORD_BYTES >> 20} MiB"
-                    )
+                    raise FormatError(f"a record is over its {limits.RECORD_BYTES >> 20} MiB limit")
                 self._receive(listing.record, archive := io.BytesIO(), lambda _size: None)
                 record = blobs.unpack_record(archive, listing.record)
                 self._records[listing.digest] = parse_bundle(record, listing.digest)
@@ -146,29 +151,26 @@ class Registry:
         """Name this registry in errors. One that has exhausted its retries is not asked again."""
         try:
             if self.store.remote and self.settings.offline:
-                raise RegistryError(
-                    "KERNELPKG_OFFLINE is set", "unset it, or use a folder registry"
-                )
+                raise RegistryError("KERNELPKG_OFFLINE is set", "unset it, or use a local folder")
             if self._outage:
                 raise RegistryError(self._outage.message, self._outage.hint)
             yield
         except (RegistryError, FormatError) as error:
-            if error.message.startswith(prefix := f"registry {self.url}: "):
+            if isinstance(error, RegistryError) and error.registry == self.url:
                 raise
             if isinstance(error, TransientError):
                 self._outage = error
             kind = type(error) if isinstance(error, RegistryError) else RegistryError
-            raise kind(prefix + error.message, error.hint or _DAMAGED) from None
+            named = kind(f"registry {self.url}: {error.message}", error.hint or _DAMAGED)
+            named.registry = self.url
+            raise named from None
 
     def _receive(self, blob: Blob, file: BinaryIO, progress: Progress) -> None:
         """Complete `file`, and leave it at its start. If it is wrong, it is left empty."""
         path = store.blob_path(blob)
         file.seek(0)
-        digest, size = hashlib.sha256(), 0
-        while chunk := file.read(store.CHUNK):
-            digest.update(chunk)
-            size += len(chunk)
-        progress(size)
+        digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+        progress(size := file.tell())
         if size < blob.size:
             with closing(retry.resuming(self.store, path, size, self.settings.timeout)) as chunks:
                 for chunk in chunks:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TypeVar
 
+from kernelpkg import log
 from kernelpkg.registry.store import Chunks, Store, TransientError
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class Backoff:
         delay = max(error.retry_after, 0.1 * 2**self._failures * random.uniform(0.75, 1.25))
         if self._failures == _TRIES or time.monotonic() + delay > self._deadline:
             raise error
+        log.debug("%s; trying again in %.1f s", error.message, delay)
         time.sleep(delay)
 
 
@@ -54,7 +56,7 @@ def resuming(store: Store, path: str, start: int, patience: float) -> Chunks:
                 yield chunk
             return
         except TransientError as error:
-            if start > began and resumes < _RESUMES and not isinstance(error, _DripError):
+            if start > began and resumes < _RESUMES and not isinstance(error, _TooSlowError):
                 resumes += 1
                 backoff.reset()
             else:
@@ -63,6 +65,7 @@ def resuming(store: Store, path: str, start: int, patience: float) -> Chunks:
 
 def read_with_min_speed(store: Store, path: str, start: int, patience: float) -> Chunks:
     """One try at a file. A drip never trips a socket's time-out, so it is caught here."""
+    log.debug("reading %s/%s", store.url, path)
     since, received = time.monotonic(), 0
     with closing(store.read(path, start)) as chunks:
         for chunk in chunks:
@@ -70,9 +73,9 @@ def read_with_min_speed(store: Store, path: str, start: int, patience: float) ->
             received += len(chunk)
             if (elapsed := time.monotonic() - since) > patience:
                 if received < _SLOWEST * elapsed and store.remote:
-                    raise _DripError(f"{path} arrives too slowly", "check the network")
+                    raise _TooSlowError(f"{path} arrives too slowly", "check the network")
                 since, received = time.monotonic(), 0
 
 
-class _DripError(TransientError):
-    pass
+class _TooSlowError(TransientError):
+    """Unlike a dropped connection, this uses up a try even though bytes arrived."""

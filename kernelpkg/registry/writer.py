@@ -79,7 +79,6 @@ class Writer:
 
         If the result is the index that `offer` holds, it is copied with its signatures.
         """
-
         own = set(map(trust.public_key, self._keys))
 
         def compose() -> bytes | None:
@@ -89,14 +88,12 @@ class Writer:
             signers = set(envelope.signatures if envelope else ())
             if new == old and (envelope is None or own in (set(), signers)):
                 return None
-            is_copy = offer and not own and offer.index.serial > old.serial and _alike(offer, new)
-            data = (
-                offer.data
-                if offer and is_copy
-                else trust.sign(new._replace(serial=old.serial + 1), self._keys)
-            )
+            if offer and not own and offer.index.serial > old.serial and _alike(offer, new):
+                data, new_signers = offer.data, set(offer.signatures)
+            else:
+                data, new_signers = trust.sign(new._replace(serial=old.serial + 1), self._keys), own
             if envelope:
-                self._check_replacing(envelope, set(offer.signatures) if offer and is_copy else own)
+                self._check_replacing(envelope, new_signers)
             self._catalogue(name)
             return data
 
@@ -146,6 +143,7 @@ class Writer:
             with self.registry.in_use():
                 if len(data) > limits.INDEX_BYTES and path != store.PAGE:
                     raise RegistryError(f"{path} would pass its size limit", "start a new registry")
+                log.debug("writing %s/%s", files.url, path)
                 if retry.retrying(partial(files.swap, path, data, revision), patience):
                     return True
             time.sleep(random.uniform(0, min(2.0, 0.02 * 2**round_)))

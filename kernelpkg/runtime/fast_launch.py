@@ -36,7 +36,7 @@ def bind(shape, packed_shape):
                 if status := function.launch(frame):
                     raise failure(function, shape, status)
                 return
-        long_way(shape, *arguments)
+        checked_launch(shape, *arguments)
 
     return launch
 """
@@ -57,7 +57,7 @@ def binder(
     pack_into: Callable[..., None],
     known: Sequence[set[type]],
     functions: Mapping[int, Function],
-    long_way: Launch,
+    checked_launch: Launch,
     failure: Callable[[Function, Shape, int], LaunchError],
 ) -> Callable[[Shape, bytes], Launch]:
     """A function from a shape, and that shape as the driver takes it, to a launch.
@@ -77,7 +77,7 @@ def binder(
         "is_dynamo_compiling": is_dynamo_compiling,
         "pack_into": pack_into,
         "functions": functions,
-        "long_way": long_way,
+        "checked_launch": checked_launch,
         "failure": failure,
         "NEW_OR_WRONG": _NEW_OR_WRONG,
     }

@@ -89,7 +89,9 @@ class Job(NamedTuple):
             roots = document["roots"]
             if (copy := self.claim.with_suffix(".generated")).is_dir():
                 roots[refs.OWN] = str(copy)
-            return Wanted.of(bind(parse_manifest(document["manifest"]), roots)), host
+            sources = bind(parse_manifest(document["manifest"]), roots)
+            argument = document["name"] if sources.manifest.generated else roots.get(refs.OWN, "")
+            return Wanted.of(sources)._replace(argument=argument), host
 
         request = self.claim.with_name("request.json")
         return codec.decode(read_bounded(request, limits.INDEX_BYTES), str(request), read)
@@ -105,9 +107,7 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
         for _ in range(_ATTEMPTS):
             folder = cache.folder("jobs") / identity[:32]
             try:
-                latest = max(
-                    (int(c[:-6]) for c in list_folder(folder) if c.endswith(".claim")), default=0
-                )
+                latest = max((int(claim.stem) for claim in folder.glob("*.claim")), default=0)
                 if (job := Job(folder / f"{latest}.claim")).is_running(cache.patience):
                     return job
                 job = Job(folder / f"{latest + 1}.claim")
@@ -118,7 +118,8 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
                 return job
             except (FileExistsError, FileNotFoundError):
                 continue  # another caller claimed it, or the job has just ended
-    raise MissError(f"cannot start a background job in {folder}", "run `kernelpkg prewarm`")
+    hint = f"run `{wanted.command('prewarm')}`"
+    raise MissError(f"cannot start a background job in {folder}", hint)
 
 
 def lower_session_priority() -> None:

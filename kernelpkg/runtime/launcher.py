@@ -66,14 +66,9 @@ class Kernel:
         self._signature = acquisition.require().bundle.kernels[name].params
         self._types: list[set[type]] = [set() for _ in self._signature]
         self._functions: dict[int, Function] = {}
-        self._pack_into = packer(self._signature, SHAPE_AND_STREAM).pack_into
-        self._short_way = binder(
-            self._signature,
-            self._pack_into,
-            self._types,
-            self._functions,
-            self._long_way,
-            self._failure,
+        self._pack = packer(self._signature, SHAPE_AND_STREAM).pack_into
+        self._bind_fast = binder(
+            self._signature, self._pack, self._types, self._functions, self._checked, self._failure
         )
         self._launches: dict[object, Launch] = {}
         self._number = launch_op.register(self)
@@ -103,15 +98,15 @@ class Kernel:
             return functools.partial(launch_op.record, self._number, index)
         shape = plain or shape_of(self._name, index)
         if _is_empty(shape):
-            return functools.partial(self._long_way, shape)
-        launch = self._short_way(shape, SHAPE.pack(*shape))
+            return functools.partial(self._checked, shape)
+        launch = self._bind_fast(shape, SHAPE.pack(*shape))
         if plain and type(index) is tuple:
             if len(self._launches) >= _MOST_REMEMBERED:
                 self._launches.clear()
             self._launches[index] = launch
         return launch
 
-    def _long_way(self, shape: Shape, *arguments: Any) -> None:
+    def _checked(self, shape: Shape, *arguments: Any) -> None:
         """Checks everything, and learns what the short way needs."""
         if is_dynamo_compiling() or launch_op.is_symbolic(arguments):
             launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
@@ -130,7 +125,7 @@ class Kernel:
         function = self._functions[device]
         frame = function.take_frame(len(arguments))
         values = plain_values(arguments)
-        self._pack_into(frame.memory, 0, *values, SHAPE.pack(*shape), function.stream())
+        self._pack(frame.memory, 0, *values, SHAPE.pack(*shape), function.stream())
         if status := function.launch(frame):
             raise self._failure(function, shape, status)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from kernelpkg.runtime.tuning_store import Device
+from kernelpkg.runtime.tuning_records import Device
 
 _HEATS, _FINALS = 12, 60  # rounds for all, and then for those that may be the best
 _CONTENDS = 1.1

@@ -8,7 +8,7 @@ from kernelpkg import log
 from kernelpkg.errors import InputError
 from kernelpkg.runtime import torch_state
 from kernelpkg.runtime.module import Module
-from kernelpkg.runtime.tuning_store import Results, Store, Times
+from kernelpkg.runtime.tuning_records import Results, Times, TuningRecords
 
 # A bucket's variants. The first is the default.
 Variants = Mapping[int, Sequence[str]]
@@ -50,28 +50,29 @@ def tune(
     from kernelpkg.runtime import timing  # brings torch
 
     acquisition = module._acquisition
-    store = Store(acquisition.settings, acquisition.require().bundle, timing.describe(device), key)
+    bundle = acquisition.require().bundle
+    records = TuningRecords(acquisition.settings, bundle, timing.describe(device), key)
 
     def measure(bucket: int, names: Sequence[str]) -> Times:
         return timing.time_cold({name: make_run(bucket, name) for name in names}, device)
 
-    return tune_with(store, variants, measure, group)
+    return tune_with(records, variants, measure, group)
 
 
 def tune_with(
-    store: Store | None, variants: Variants, measure: Measure, group: Any = None
+    records: TuningRecords | None, variants: Variants, measure: Measure, group: Any = None
 ) -> dict[int, str]:
-    """`tune`, for any store and any clock."""
-    known = usable([*store.own(), *store.shipped()], variants) if store else {}
-    lacking = torch_state.gather(sorted(variants.keys() - known) if store else None, group)
+    """`tune`, for any records and any clock."""
+    known = usable([*records.own(), *records.shipped()], variants) if records else {}
+    lacking = torch_state.gather(sorted(variants.keys() - known) if records else None, group)
     buckets = to_measure(variants, lacking)
-    if store is None or buckets is None:
+    if records is None or buckets is None:
         log.warn("nothing is tuned, because the module is not ready on every rank")
         return {}
     if buckets:
         log.info(f"tuning {len(buckets)} of {len(variants)} batch sizes")
     measured = {bucket: measure(bucket, variants[bucket]) for bucket in buckets}
-    store.save(measured)
+    records.save(measured)
     results = known | measured
     return {bucket: best(results[bucket], variants[bucket][0]) for bucket in sorted(variants)}
 

@@ -30,12 +30,14 @@ class Wanted(NamedTuple):
     version: str
     sources: Sources | None = None
     argument: str = ""  # the MODULE that names it on a command line, if one does
+    flags: tuple[str, ...] = ()  # the --registry, --arch, --cuda and --lock that it was asked with
 
-    def command(self, subcommand: str) -> str:
+    def command(self, subcommand: str, *more: str) -> str:
         """Return the kernelpkg command line for this module, as a hint prints it."""
         import shlex  # a hit does not need it
 
-        return f"kernelpkg {subcommand} {shlex.quote(self.argument or 'MODULE')}"
+        module = self.argument or ("MODULE" if self.sources else f"{self.name}=={self.version}")
+        return shlex.join(["kernelpkg", subcommand, module, *self.flags, *more])
 
     @staticmethod
     def of(sources: Sources) -> "Wanted":
@@ -49,6 +51,7 @@ class Spec(NamedTuple):
     version: str = ""
     sources: Sources | None = None
     argument: str = ""
+    flags: tuple[str, ...] = ()
     provider: Provider | None = None
 
     def __str__(self) -> str:
@@ -56,11 +59,9 @@ class Spec(NamedTuple):
 
     def at(self, arch: Arch | None, cuda: Cuda | None) -> Wanted:
         if self.provider:
-            return Wanted.of(self.provider(self.name, Target(arch, cuda)))._replace(
-                argument=self.name
-            )
-        argument = self.argument if self.sources else str(self)
-        return Wanted(self.name, self.version, self.sources, argument)
+            sources = self.provider(self.name, Target(arch, cuda))
+            return Wanted.of(sources)._replace(argument=self.name, flags=self.flags)
+        return Wanted(self.name, self.version, self.sources, self.argument, self.flags)
 
     def on(self, host: Host) -> Wanted:
         return self.at(host.arch, host.cuda)
@@ -94,7 +95,7 @@ def read_pins(lock: Path | None) -> tuple[Pin, ...] | None:
     try:
         return parse_lock(read_users_file(lock, limits.LOCK_FILE_BYTES), str(lock))
     except FormatError as error:
-        raise InputError(error.message, error.hint or "`kernelpkg lock` writes a new one") from None
+        raise InputError(error.message, error.hint or "write the lock file again") from None
 
 
 def find_all(texts: Sequence[str], pins: Collection[Pin] | None = None) -> list[Spec]:
@@ -123,11 +124,9 @@ def find(text: str, pins: Collection[Pin] | None = None) -> list[Spec]:
         return [_from_file(file) for file in _manifests_in(path)]
     if os.path.exists(path):
         return [_from_file(Path(path))]
-    raise InputError(
-        f"unknown module {text!r}",
-        "name a manifest, a folder or NAME==VERSION; for a built-in module, "
-        + user_toml.nearest(text, builtin_names()),
-    )
+    names = {*builtin_names(), *(pin.name for pin in pins or ())}
+    hint = f"name a manifest, a folder or NAME==VERSION, or {user_toml.nearest(text, names)}"
+    raise InputError(f"unknown module {text!r}", user_toml.suggest(text, names) or hint)
 
 
 def _is_manifest(path: str) -> bool:

@@ -1,6 +1,6 @@
 """What became of each module on each host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kernelpkg.cache.entry import Entry
@@ -9,7 +9,8 @@ from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host
-from kernelpkg.settings import Settings
+from kernelpkg.registry.store import redact
+from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import Wanted, find_all, read_pins
 
 
@@ -49,5 +50,18 @@ class ModuleStatus(NamedTuple):
 def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
     """Each module on each of this machine's hosts, with nothing known of it yet."""
     specs = find_all(modules, read_pins(settings.lock))
-    hosts = find_hosts(settings)
-    return [ModuleStatus(spec.on(host), host) for spec in specs for host in hosts]
+    hosts, flags = find_hosts(settings), _flags_of(settings)
+    return [ModuleStatus(s._replace(flags=flags).on(host), host) for s in specs for host in hosts]
+
+
+def _flags_of(settings: Settings) -> tuple[str, ...]:
+    """Return the flags that gave these settings, without credentials, for hints to repeat."""
+    unflagged = load_settings()
+    values: dict[str, Iterable[object]] = {
+        "registry": map(redact, settings.registry),
+        "arch": settings.arch,
+        "cuda": [settings.cuda],
+        "lock": [settings.lock],
+    }
+    given = (name for name in values if getattr(settings, name) != getattr(unflagged, name))
+    return tuple(f"--{name}={value}" for name in given for value in values[name])

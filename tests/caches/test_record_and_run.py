@@ -181,11 +181,11 @@ def test_the_built_in_ops_results_travel_in_a_recording():
         from kernelpkg.model.bundle import seal
         from kernelpkg.model.host import Target
         from kernelpkg.runtime.tuning import tune_with
-        from kernelpkg.runtime.tuning_store import Device, Store
+        from kernelpkg.runtime.tuning_records import Device, TuningRecords
         from kernelpkg.settings import load_settings
 
         bundle = seal("op", {"kind": "cubin"}, Target(), {})
-        store = Store(load_settings(), bundle, Device("H200", sys.argv[1]), "key")
+        store = TuningRecords(load_settings(), bundle, Device("H200", sys.argv[1]), "key")
         tune_with(store, {1: ["only"]}, lambda *_: {"only": 1.0})
     """
     on = "--", sys.executable, "-c", textwrap.dedent(script)

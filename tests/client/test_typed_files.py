@@ -131,3 +131,19 @@ def test_a_bad_setting_is_named(variable, value, expected):
 )
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(selection, expected):
     assert visible_indices(["GPU-aa", "GPU-bb", "GPU-cc"], selection) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("https://u:a,b,c@h/x", ["https://u:a%2Cb%2Cc@h/x"]),
+        ("https://u:a,.b,,c@h/x,/mnt/r", ["https://u:a%2C.b%2C%2Cc@h/x", "/mnt/r"]),
+        ("https://h:8080,/mnt/a@b", ["https://h:8080", "/mnt/a@b"]),
+        ("https://h,https://u:p@i", ["https://h", "https://u:p@i"]),
+        ("https://h/x?a=1,2,3,hf://o/r@v", ["https://h/x?a=1,2,3", "hf://o/r@v"]),
+    ],
+)
+def test_a_comma_within_a_url_does_not_start_a_registry(text, expected):
+    settings = load_settings({"KERNELPKG_CONFIG": os.devnull, "KERNELPKG_REGISTRY": text})
+    assert list(settings.registry) == expected
+    assert load_settings(settings.to_environment()) == settings

@@ -9,7 +9,7 @@ from kernelpkg.errors import InputError
 from kernelpkg.model.bundle import seal
 from kernelpkg.model.host import Target
 from kernelpkg.runtime import timing, tuning
-from kernelpkg.runtime.tuning_store import Device, Store
+from kernelpkg.runtime.tuning_records import Device, TuningRecords
 from kernelpkg.settings import load_settings
 from tests.support.ranks import run_ranks
 
@@ -26,7 +26,9 @@ def tune(device=HERE, winner="wide", variants=VARIANTS, sources="a", key="k=8"):
         return {name: 1.0 if name == winner else 2.0 for name in names}
 
     bundle = seal("op", {"kind": "cubin", "sources": sources}, Target(), {})
-    chosen = tuning.tune_with(Store(load_settings(), bundle, device, key), variants, measure)
+    chosen = tuning.tune_with(
+        TuningRecords(load_settings(), bundle, device, key), variants, measure
+    )
     return set(chosen.values()), measured
 
 
@@ -97,12 +99,12 @@ def test_ranks_decide_together(tmp_path):
         from kernelpkg.model.bundle import seal
         from kernelpkg.model.host import Target
         from kernelpkg.runtime.tuning import tune_with
-        from kernelpkg.runtime.tuning_store import Device, Store
+        from kernelpkg.runtime.tuning_records import Device, TuningRecords
         from kernelpkg.settings import load_settings
 
         def main(rank, join):
             bundle = seal("op", {"kind": "cubin"}, Target(), {})
-            store = Store(load_settings(), bundle, Device("H200", str(rank)), "key")
+            store = TuningRecords(load_settings(), bundle, Device("H200", str(rank)), "key")
             store.save({bucket: {"a": 1.0} for bucket in [(1, 2, 4), (1,)][rank]})
             join()
 

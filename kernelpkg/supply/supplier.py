@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 from kernelpkg import log
 from kernelpkg.cache.entry import Entry
@@ -19,6 +18,7 @@ from kernelpkg.model.resolve import rank
 from kernelpkg.model.sizes import format_size
 from kernelpkg.model.yank import Yank
 from kernelpkg.registry.download import Answer, Downloader, Offer
+from kernelpkg.registry.reader import Track
 from kernelpkg.registry.trust import TrustError
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import read_pins
@@ -30,11 +30,9 @@ _MODULES_AT_ONCE = 8
 
 # Builds each module for its host. The flag says whether to retry a remembered compile error.
 Builder = Callable[[Sequence[tuple[Sources, Host]], bool], list[Entry | KernelpkgError]]
-# Starts to show one download, given its label and size. The result is told of the bytes received.
-Track = Callable[[str, int], Callable[[int], None]]
 
 
-class Supply:
+class Supplier:
     """`download` and `build` each take statuses, and return them a step further on."""
 
     def __init__(
@@ -73,16 +71,17 @@ class Supply:
         }
         for position in wants:
             status = results[position]
+            if isinstance(status.error, TrustError):
+                continue  # this stays an error, even if the build succeeds
             if isinstance(status.error, RegistryError):
-                log.warn(f"building {status.wanted.name}, because {status.error.message}")
-            if not isinstance(status.error, TrustError):  # a refused registry is never excused
-                results[position] = status._replace(origin="build", error=None)
+                log.warn_once(f"building {status.wanted.name}, because {status.error.message}")
+            results[position] = status._replace(origin="build", error=None)
         if wants and not self._dry_run:
             built = self._builder(list(wants.values()), retry_failed)
             for position, result in zip(wants, built, strict=True):
                 failure = result if isinstance(result, KernelpkgError) else None
-                if failure and self._downloader.registries:
-                    failure = _with_download_failure(failure, statuses[position].error)
+                if failure and self._downloader.registries and (miss := statuses[position].error):
+                    failure = _with_download_failure(failure, miss)
                 results[position] = self._verified(results[position], failure)
         return results
 
@@ -90,29 +89,27 @@ class Supply:
         found = self._look_up(status)
         if found.entry and self._pins is not None:
             return status.having(found.entry, "cache")  # a locked deployment needs no network
-        self._clear_damage(found)
-
-        answers: list[Answer] = []
+        self._discard_damaged(found)
+        misses: list[Answer] = []
         for answer in self._downloader.ask(status.wanted, status.host):
             try:
                 if answer.offer:
-                    status = self._take(status, answer.offer, found, gpus, track)
-                    break
-                answers.append(answer)
+                    return _warned(self._take(status, answer.offer, found, gpus, track), misses)
+                misses.append(answer)
             except RegistryError as error:
-                answers.append(answer._replace(error=error))
-        else:
-            if found.entry:
-                found = self._look_up(status)  # an index may have brought a yank
-            errors = [answer.error for answer in answers if answer.error]
-            refusal = next((error for error in errors if isinstance(error, TrustError)), None)
-            if found.entry is None:
-                return status._replace(error=refusal or self._miss(status, found, answers))
-            status = status.having(found.entry, "cache")._replace(error=refusal)
-        for answer in answers:
-            if answer.error and answer.error is not status.error:
-                log.warn_once(answer.error.message)
-        return status
+                misses.append(answer._replace(error=error))
+        return self._without_offer(status, found, misses)
+
+    def _without_offer(
+        self, status: ModuleStatus, found: Lookup, misses: list[Answer]
+    ) -> ModuleStatus:
+        """Return the status of a module that no registry supplied: cached, or else missing."""
+        if found.entry:
+            found = self._look_up(status)  # an index may have brought a yank
+        refusal = next((m.error for m in misses if isinstance(m.error, TrustError)), None)
+        if found.entry is None:
+            return status._replace(error=refusal or self._miss(status, found, misses))
+        return _warned(status.having(found.entry, "cache")._replace(error=refusal), misses)
 
     def _take(
         self, status: ModuleStatus, offer: Offer, found: Lookup, gpus: list[Arch], track: Track
@@ -152,11 +149,9 @@ class Supply:
         if self._pins is not None and answers:
             hint = f"nothing is built under a lock file: {RELOCK}"
         elif status.wanted.sources and self._pins is None:
-            hint = "`kernelpkg prewarm` builds it here; --registry names a registry that has it"
+            hint = f"`{status.wanted.command('prewarm')}` builds it here"
         else:
-            hint = (
-                "--registry names a registry that has it; `kernelpkg list --registry R` lists one"
-            )
+            hint = self._downloader.suggest(status.wanted) or "pass a --registry that has it"
         return MissError("; ".join(reasons), hint)
 
     def _may_build(self, status: ModuleStatus) -> bool:
@@ -178,32 +173,30 @@ class Supply:
             found = self._look_up(status)
             if found.entry:
                 return status.having(found.entry, "build")
-            failure = MissError(
-                f"it was built, but cannot be used here: {found.reason}",
-                "`kernelpkg explain` shows why",
-            )
+            hint = f"`{status.wanted.command('explain')}` shows why"
+            failure = MissError(f"it was built, but cannot be used here: {found.reason}", hint)
         return status._replace(origin=None, error=failure)
 
     def _look_up(self, status: ModuleStatus) -> Lookup:
         yanks = functools.partial(self._downloader.yanks, status.wanted.name)
         return look_up(self._cache, status.wanted, status.host, self._pins, yanks)
 
-    def _clear_damage(self, found: Lookup) -> None:
-        for verdict in found.trace:
-            path = Path(verdict.candidate.where)
-            if (verdict.reason or "").startswith("damaged") and not self._dry_run:
-                log.warn(f"{path} is {verdict.reason}")
-                if path.is_relative_to(self._cache.writable / "bundles") and damage_of(path):
-                    discard(self._cache.writable, path)
+    def _discard_damaged(self, found: Lookup) -> None:
+        for path, fault in () if self._dry_run else found.damaged:
+            log.warn_once(f"{path} is {fault}")
+            if path.is_relative_to(self._cache.writable / "bundles") and damage_of(path):
+                discard(self._cache.writable, path)
 
 
-def _with_download_failure(
-    build: KernelpkgError, download: KernelpkgError | None
-) -> KernelpkgError:
-    """Often the download is what was meant to work, so its reason must not be lost."""
-    if download is None:
-        return build
-    hint = (
-        f"{download.hint}; or {build.hint}" if isinstance(download, RegistryError) else build.hint
-    )
+def _warned(status: ModuleStatus, misses: list[Answer]) -> ModuleStatus:
+    """Warn of each registry that failed, though the module was found, and return `status`."""
+    for miss in misses:
+        if miss.error and miss.error is not status.error:
+            log.warn_once(miss.error.message)
+    return status
+
+
+def _with_download_failure(build: KernelpkgError, download: KernelpkgError) -> KernelpkgError:
+    """Return one error with both reasons. Often it was the download that was meant to work."""
+    hint = (f"{download.hint}; or " if isinstance(download, RegistryError) else "") + build.hint
     return BuildError(f"{build.message}\nnor was it downloaded: {download.message}", hint)

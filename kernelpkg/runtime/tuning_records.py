@@ -30,7 +30,7 @@ class Device(NamedTuple):
     uuid: str
 
 
-class Store:
+class TuningRecords:
     """The records for one job, such as one shape of top-k, of one bundle on one device."""
 
     def __init__(self, settings: Settings, bundle: Bundle, device: Device, key: str) -> None:

@@ -1,0 +1,107 @@
+"""The rules of `kernelpkg lock` and `kernelpkg yank`."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from kernelpkg import log
+from kernelpkg.errors import InputError, MissError
+from kernelpkg.model.arch import Arch
+from kernelpkg.model.index import Index, Listing
+from kernelpkg.model.lockfile import Pin
+from kernelpkg.model.yank import Yank
+from kernelpkg.registry.download import Downloader
+from kernelpkg.registry.reader import Registry
+from kernelpkg.registry.writer import Writer
+from kernelpkg.sources.find import Spec
+
+_ANY_ARCH = Arch(9, 0)
+
+
+def pins_of(spec: Spec, gpus: Sequence[Arch], downloader: Downloader) -> list[Pin]:
+    """Return a module's bundles that are not yanked, from the first registry that has any."""
+    if not downloader.registries:
+        raise InputError("no registry is set", "pass --registry, or set KERNELPKG_REGISTRY")
+    wanted = spec.at(gpus[0] if gpus else _ANY_ARCH, None)  # a provider may change the name
+    hint = "lock another version, or other archs"
+    if wanted.sources:
+        first = downloader.registries[0]
+        archs = (f"--arch={gpu}" for gpu in gpus)
+        destination = "REGISTRY" if first.store.remote else first.url
+        hint = f"`{wanted.command('build', *archs, '--publish', destination)}` publishes it"
+    for registry in downloader.registries:
+        view = downloader.view(registry, wanted.name)
+        if view is None or not (matches := [*_matches(spec, registry, view.index, gpus)]):
+            continue
+        pins = [
+            Pin(wanted.name, version, listing.target, listing.key, listing.digest)
+            for version, listing in matches
+            if not _is_yanked(view.index, listing, gpus)
+        ]
+        uncovered = [gpu for gpu in gpus if not any(_runs(pin.target.arch, gpu) for pin in pins)]
+        if uncovered or not pins:
+            scope = f" for {', '.join(map(str, uncovered))}" if uncovered else ""
+            message = f"{registry.url} has no bundle of {spec}{scope} that is not yanked"
+            raise MissError(message, "publish one, or lock another version")
+        return pins
+    scope = " for those archs" if gpus else ""
+    raise MissError(
+        f"no registry has a bundle of {spec}{scope}", downloader.suggest(wanted) or hint
+    )
+
+
+def apply_yank(writer: Writer, name: str, yank: Yank, undo: bool) -> None:
+    """Add a yank to a module's index, or with `undo`, remove it."""
+    registry = writer.registry
+
+    def change(index: Index) -> Index:
+        if yank.version not in index.versions:
+            known = f"published versions: {', '.join(index.versions) or 'none'}"
+            hint = known if index.versions else registry.suggest(name) or known
+            raise InputError(f"{name}=={yank.version} is not published there", hint)
+        if undo:
+            return index.without_yank(yank)
+        distinct = {listing.sources_id: listing for listing in index.labelled(yank.version)}
+        records = (registry.record(name, listing) for listing in distinct.values())
+        return index.with_yank(functools.reduce(Yank.including, records, yank))
+
+    registry.names()  # raises for a mistyped registry, which `update` would create
+    writer.update(name, change)
+    writer.finish()
+
+
+def _matches(
+    spec: Spec, registry: Registry, index: Index, gpus: Sequence[Arch]
+) -> Iterator[tuple[str, Listing]]:
+    """Yield each bundle of `spec` that runs on one of `gpus`, with the version to pin it as."""
+    for listing in index.bundles:
+        if gpus and not any(_runs(listing.target.arch, gpu) for gpu in gpus):
+            continue
+        try:
+            wanted = spec.at(*listing.target)
+        except InputError:
+            continue  # these sources do not support that target
+        is_labelled = wanted.version in listing.versions
+        if wanted.sources is None:
+            if is_labelled:
+                yield wanted.version, listing
+        elif listing.key == wanted.sources.key:
+            inputs = registry.record(index.name, listing).inputs
+            if not wanted.sources.differences(inputs):
+                yield wanted.version if is_labelled else listing.versions[0], listing
+
+
+def _is_yanked(index: Index, listing: Listing, gpus: Sequence[Arch]) -> bool:
+    """Return True if a yank keeps this bundle out of the lock file. Warn of each that applies."""
+    arch, bundle = listing.target.arch, f"{index.name} {listing.target}"
+    for yank in index.yanks_of([listing]):
+        affected = [gpu for gpu in gpus or yank.archs if _runs(arch, gpu) and yank.covers(gpu)]
+        if yank.covers(arch) or (affected and gpus):
+            log.warn(f"{bundle} is left out: {yank}")
+            return True
+        if affected:
+            log.warn(f"{bundle} is pinned, and also runs on {affected[0]}: {yank}")
+    return False
+
+
+def _runs(arch: Arch | None, gpu: Arch) -> bool:
+    return arch is None or arch.runs_on(gpu)
