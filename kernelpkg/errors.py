@@ -1,8 +1,8 @@
-"""Every failure that kernelpkg reports: a cause, and where there is one, a remedy."""
+"""The errors that kernelpkg raises."""
 
 
 class KernelpkgError(Exception):
-    """The base of all of kernelpkg's errors."""
+    """The base of all of kernelpkg's errors. `message` is the cause, and `hint` the remedy."""
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message, hint)

@@ -1,4 +1,4 @@
-"""File operations that every layer shares: bounded reads, and writes that appear all at once."""
+"""Shared file operations: reads with a size limit, and atomic writes."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ from kernelpkg.model.limits import MIB
 
 
 def read_bounded(path: str | Path, limit: int) -> bytes:
-    """At most one byte more than `limit`, so that the caller can tell that there is too much."""
+    """Read up to `limit` + 1 bytes. The extra byte shows that the file is too large."""
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
         return file.read(min(status.st_size, limit) + 1 if status.st_size else limit + 1)
@@ -33,7 +33,7 @@ def read_users_file(path: Path, limit: int) -> bytes:
 
 
 def list_folder(folder: str | Path) -> list[str]:
-    """Sorted; a folder that is missing or unreadable is empty."""
+    """Return a folder's names, sorted, or [] if it is missing or unreadable."""
     try:
         return sorted(os.listdir(folder))
     except (OSError, ValueError):
@@ -45,7 +45,7 @@ def unique_name() -> str:
 
 
 def share(path: str | Path | int) -> None:
-    """Let everyone read, whatever the umask: caches and registries are read by other users."""
+    """Make a path readable by all, whatever the umask. Other users read caches and registries."""
     mode = os.stat(path).st_mode
     wanted = 0o555 if stat.S_ISDIR(mode) else 0o444
     if mode & wanted != wanted:
@@ -53,7 +53,7 @@ def share(path: str | Path | int) -> None:
 
 
 def make_folder(path: Path) -> Path:
-    """Like `mkdir -p`. The folders that it makes are readable by everyone."""
+    """Create a folder and its parents, readable by everyone, and return it."""
     if not path.is_dir():
         make_folder(path.parent)
         try:
@@ -90,7 +90,7 @@ def replacing(path: Path, sync: bool = False) -> Iterator[BinaryIO]:
 
 @contextmanager
 def writing_to(folder: str | Path) -> Iterator[None]:
-    """Turn a failed write into an error that names the place and the remedy."""
+    """Turn an OSError in the block into a HostError that names `folder` and a remedy."""
     try:
         yield
     except OSError as error:
@@ -99,6 +99,4 @@ def writing_to(folder: str | Path) -> Iterator[None]:
                 f"no space is left for {folder}: {error.strerror}",
                 "free some, run `kernelpkg gc --max-size SIZE`, or use another disk",
             ) from None
-        raise HostError(
-            f"cannot write to {folder}: {error}", "check the folder and its permissions"
-        ) from None
+        raise HostError(f"cannot write to {folder}: {error}", "check its permissions") from None

@@ -1,4 +1,4 @@
-"""Settings: a flag beats the environment, which beats `kernelpkg.toml`."""
+"""Settings. A flag overrides the environment, which overrides `kernelpkg.toml`."""
 
 import os
 import re
@@ -45,18 +45,17 @@ class Settings(NamedTuple):
         return "Settings(...)"  # the tokens, and perhaps a registry's URL, hold secrets
 
     def to_environment(self) -> dict[str, str]:
-        """Variables that give another process these settings, whatever file it would read."""
+        """Return variables that give another process these settings, and no settings file."""
         variables = {f"{_PREFIX}CONFIG": os.devnull}
         for field, value in self._asdict().items():
             items = value if type(value) is tuple else () if value is None else (value,)
-            variables[_PREFIX + field.upper()] = (":" if field == "path" else ",").join(
-                map(str, items)
-            )
+            separator = ":" if field == "path" else ","
+            variables[_PREFIX + field.upper()] = separator.join(map(str, items))
         return variables
 
 
 def load_settings(environ: Mapping[str, str] = os.environ, **flags: Any) -> Settings:
-    """A flag or a variable that is None or empty counts as not given."""
+    """Read the file, the environment and `flags`. A value of None or "" counts as not given."""
     if flags.get("lock") == "":  # an unset shell variable must not turn locking off
         raise InputError("--lock is empty", "name the lock file")
     values = _read_file(environ)
@@ -70,13 +69,11 @@ def load_settings(environ: Mapping[str, str] = os.environ, **flags: Any) -> Sett
 
 
 def config_file(environ: Mapping[str, str] = os.environ) -> Path | None:
-    """Never one in the current folder: the file names the keys that are trusted."""
+    """Find the settings file. It names trusted keys, so the current folder is not searched."""
     if named := environ.get(f"{_PREFIX}CONFIG"):
         return Path(os.path.expanduser(named))
-    for folder in (
-        _user_folder(platformdirs.user_config_dir),
-        platformdirs.site_config_dir("kernelpkg"),
-    ):
+    users = _user_folder(platformdirs.user_config_dir)
+    for folder in (users, platformdirs.site_config_dir("kernelpkg")):
         if folder and os.path.isfile(path := Path(folder, _FILE_NAME)):
             return path
     return None
@@ -99,7 +96,7 @@ def default_cache() -> Path | None:
 
 
 def _user_folder(lookup: Callable[[str], str]) -> Path | None:
-    """None for a user with no home."""
+    """Return one of the user's folders, or None if the user has no home."""
     try:
         folder = Path(lookup("kernelpkg"))
     except (KeyError, RuntimeError, OSError):
@@ -122,7 +119,7 @@ def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _parse(field: str, value: object, origin: str, base: Path) -> object:
-    """`origin` is the setting as its user spelt it; relative paths start at `base`."""
+    """Parse one setting. Errors call it `origin`, and relative paths start at `base`."""
     value = list(value) if type(value) is tuple else value
     if field == "registry":  # a comma in a URL's user or password does not end the URL
         texts = user_toml.texts_of(value, origin)
@@ -164,7 +161,7 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
 
 
 def _rejoined(pieces: list[str]) -> list[str]:
-    """A comma within a URL's password or query does not start another registry."""
+    """Join the pieces of each URL that was split at a comma in its password or query."""
     whole: list[str] = []
     for piece in pieces:
         last = whole[-1] if whole and "://" in whole[-1] and "://" not in piece else None

@@ -1,4 +1,4 @@
-"""Blocking calls on daemon threads, so that neither a deadline nor Ctrl-C waits for them."""
+"""Run blocking calls on daemon threads, so that neither a deadline nor Ctrl-C waits for them."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -11,12 +11,12 @@ R = TypeVar("R")
 
 
 def within(seconds: float, call: Callable[[], R]) -> R:
-    """Raises TimeoutError, and abandons the call, if it takes longer."""
+    """Return `call()`, or abandon it after `seconds` and raise TimeoutError."""
     return _start(lambda _: call(), [None], 1)[0].result(seconds)
 
 
 def in_parallel(call: Callable[[T], R], items: Iterable[T], workers: int) -> list[R]:
-    """Results in the order of `items`. After a failure, running calls end and no more begin."""
+    """Return `call(item)` for each item, in order. On a failure, start no more calls and raise."""
     futures = _start(call, items, workers)
     try:
         return [future.result() for future in futures]

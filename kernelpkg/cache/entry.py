@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     parts: Parts
 
     def damage(self) -> str | None:
-        """What is wrong with the first bad file. An unchanged file is hashed once per process."""
+        """Return the fault of the first damaged file, or None."""
         for name, file in self.bundle.files_in(self.parts).items():
             try:
                 path = f"{self.path}/{name}"
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
         return None
 
     def read(self, name: str) -> bytes:
-        """A file's content. The bytes that are returned are the bytes that were verified."""
+        """Return a file's bytes, after checking those same bytes against the recorded hash."""
         file = self.bundle.files[name]
         try:
             data = read_bounded(self.path / name, file.size)
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
 
 
 def open_entry(path: Path) -> Entry:
-    """Read an entry's record, which must be the one that the folder and its parent name."""
+    """Read an entry's `bundle.json`, and check it against the digest and key in its path."""
     digest, *archs = path.name.split("+")
     try:
         parts = frozenset({None, *parse_archs(archs)})

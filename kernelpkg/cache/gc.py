@@ -1,4 +1,4 @@
-"""Freeing space in a writable layer. Safe beside running servers: see `scratch.discard`."""
+"""Free space in a writable layer. `scratch.discard` makes this safe beside running servers."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _OURS = {
     "failures": r"[0-9a-f]{64}",
     "locks": r"[0-9a-f]{32}-[0-9]+\.(lock|holder)",
 }
-_IDLE = 24 * 3600  # after which what is not a unit counts as left over
+_IDLE = 24 * 3600  # seconds after which a leftover may be deleted
 
 
 class Item(NamedTuple):
@@ -48,7 +48,7 @@ def survey(layer: Path) -> list[Item]:
 def choose(
     items: Collection[Item], max_size: int | None, keep: Collection[str], now: float
 ) -> list[Item]:
-    """Old leftovers; then, until the rest fits, units before bundles and unused before used."""
+    """Pick what to delete: old leftovers, then units, then bundles, least recently used first."""
     doomed = [item for item in items if item.kind == "leftover" and now - item.used > _IDLE]
     size = sum(item.size for item in items if item.kind != "leftover")
     spare = (i for i in items if i.kind != "leftover" and i.path.name.partition("+")[0] not in keep)
@@ -71,7 +71,7 @@ def remove(layer: Path, items: Collection[Item]) -> None:
 
 
 def _measure(kind: str, name: str, path: Path) -> Item:
-    """A hit writes nothing, so its only trace is the access time of the files that it verified."""
+    """Return an item's size and last use. A hit writes nothing, so this goes by access times."""
     size, used = 0, 0.0
     for file in _files(path):
         with suppress(OSError):

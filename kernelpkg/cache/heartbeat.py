@@ -1,4 +1,4 @@
-"""Telling a slow process from a stopped or dead one, on this machine or on another."""
+"""Tell a slow process from a stopped or dead one, on this machine or on another."""
 
 import os
 import threading
@@ -11,13 +11,13 @@ from kernelpkg.cache.scratch import is_gone, process_id
 
 
 def sign(path: Path, pid: int | None = None) -> None:
-    """Write who is doing the work that `path` stands for."""
+    """Write the process's id and machine into `path`."""
     path.write_text(f"{process_id(pid)} {os.uname().nodename}")
 
 
 @contextmanager
 def beating(path: Path, patience: float) -> Iterator[None]:
-    """Touch `path` for as long as this process runs the block."""
+    """Touch `path` regularly while the block runs."""
     done = threading.Event()
 
     def beat() -> None:
@@ -40,7 +40,7 @@ def signer(path: Path) -> str:
 
 
 def is_alive(path: Path, patience: float) -> bool:
-    """Whether the signer of `path` has shown a sign of life within `patience` seconds."""
+    """Return True if `path` was touched within `patience` seconds, and its process may be alive."""
     try:
         recent = time.time() - path.stat().st_mtime < patience
     except OSError:

@@ -1,10 +1,9 @@
-"""The newest index that this machine has seen of each module at each registry, and its yanks.
+"""Remember the serial and the yanks of the newest index seen, for each module and registry.
 
-    seen/NAME/REGISTRY-SERIAL.none     that index had no yanks
-    seen/NAME/REGISTRY-SERIAL.json     its yanks
+    seen/NAME/REGISTRY-SERIAL.json     the index's yanks; the suffix is .none if it had none
 
-The highest serial in any layer counts. It is in the name, so a slow process that writes what it
-read a while ago cannot undo a later yank.
+The highest serial in any layer counts. The serial is in the file's name, so that a slow process
+cannot overwrite a newer yank with an older index.
 """
 
 import os
@@ -34,7 +33,7 @@ def newest_serial(cache: Cache, name: str, registry: str) -> int:
 
 
 def yanks(cache: Cache, name: str, except_at: Collection[str] = ()) -> list[Yank]:
-    """Raises FormatError if a note of yanks is damaged: then nothing is known to be safe."""
+    """Return the remembered yanks. Raise FormatError if a file of them is damaged."""
     skipped = set(map(_id_of, except_at))
     notes = (note for note in _newest(cache, name).values() if note.registry not in skipped)
     return [yank for note in notes if note.path.suffix == ".json" for yank in _read(note.path)]
@@ -43,14 +42,14 @@ def yanks(cache: Cache, name: str, except_at: Collection[str] = ()) -> list[Yank
 def note_index(
     cache: Cache, name: str, registry: str, serial: int, yanked: Collection[Yank], seen_before: int
 ) -> None:
-    """`seen_before` is the newest serial from before the read. Notes up to it are replaced."""
+    """Record an index, and delete the notes up to `seen_before`, the serial known before it."""
     file = f"{_id_of(registry)}-{serial}.{'json' if yanked else 'none'}"
     document = {"registry": registry, "yanks": [yank.to_json() for yank in yanked]}
     data = codec.encode(document) if yanked else b""
     with suppress(KeyError, OSError):
         newest = _newest(cache, name)[_id_of(registry)].path
         if newest.name == file and read_bounded(newest, len(data)) == data:
-            return  # so that a baked, read-only cache needs no writable one beside it
+            return  # so that a read-only cache needs no writable layer
     with writing_to(cache.writable):
         write_atomically(cache.writable / "seen" / slug(name) / file, data, sync=bool(data))
         for note in _notes(cache.writable, name):

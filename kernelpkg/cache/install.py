@@ -1,4 +1,4 @@
-"""Making a finished bundle visible, by one rename."""
+"""Add a finished bundle to the cache, by one rename."""
 
 import errno
 import os
@@ -15,10 +15,9 @@ _ATTEMPTS = 10
 
 
 def install(cache: Cache, staged: Path, bundle: Bundle, parts: Parts | None = None) -> Entry:
-    """Move `staged`, a folder within a `scratch` that holds the bundle's files, into the cache.
+    """Move `staged`, a scratch folder with the bundle's files, into the cache.
 
-    If another process got there first, its entry stands. A damaged one is replaced. Nothing is
-    synced: every load verifies the bytes, so a power cut costs a download and no more.
+    An existing entry is kept unless it is damaged. There is no fsync: every load checks the hashes.
     """
     parts = parts or bundle.parts
     entry = Entry(entry_folder(cache.writable, bundle, parts), bundle, parts)
@@ -50,7 +49,7 @@ def entry_folder(layer: Path, bundle: Bundle, parts: Parts) -> Path:
 
 
 def damage_of(folder: Path) -> str | None:
-    """What is wrong with the entry in `folder`, if anything."""
+    """Return what is wrong with the entry in `folder`, or None."""
     try:
         return open_entry(folder).damage()
     except FormatError as error:

@@ -1,6 +1,6 @@
-"""Which bundles a registry lists as `name==version`, kept so that a hit reads no index.
+"""Remember which bundles a registry lists as `name==version`, so that a hit reads no index.
 
-A local build leaves no label: nothing vouches that its sources are that version.
+`name==version` never finds a local build, since nothing shows that its sources are that version.
 """
 
 import os
@@ -26,7 +26,7 @@ Label = Mapping[str, Labelled]  # by digest
 
 
 def read_label(cache: Cache, name: str, version: str) -> Label:
-    """The last layer's. One that is damaged says nothing, and the next download writes it again."""
+    """Return a version's bundles, from the last layer that has a readable list of them."""
 
     def read(document: Json) -> Label:
         return {
@@ -47,7 +47,7 @@ def read_label(cache: Cache, name: str, version: str) -> Label:
 
 def write_label(cache: Cache, name: str, version: str, label: Label) -> None:
     if read_label(cache, name, version) == label:
-        return  # so that a baked, read-only cache needs no writable one beside it
+        return  # so that a read-only cache needs no writable layer
     bundles = {
         digest: {"key": key, "arch": arch and str(arch)} for digest, (key, arch) in label.items()
     }

@@ -14,11 +14,11 @@ from kernelpkg.model import codec
 from kernelpkg.model.names import slug, unslug
 from kernelpkg.settings import Settings, default_cache
 
-_USE_ANOTHER = "set KERNELPKG_CACHE to a folder that this user can write"
+_HINT = "set KERNELPKG_CACHE to a folder that this user can write"
 
 
 class Cache:
-    """Making one touches nothing. Only `writable` creates folders, and a hit never asks for it."""
+    """The cache's layers. Only `writable` and `folder` create anything, and a hit uses neither."""
 
     def __init__(self, settings: Settings) -> None:
         self.read_only = settings.path
@@ -29,7 +29,7 @@ class Cache:
 
     @property
     def own_layers(self) -> list[Path]:
-        """The layers that this user may have written, which `gc` and `verify` may change."""
+        """Return the layers that this user may have written, which `gc` and `verify` may change."""
         layers = [self.preferred] if self.preferred else []
         if _is_private(self._temp.parent) and self._temp.is_dir():
             layers.append(self._temp)
@@ -37,7 +37,7 @@ class Cache:
 
     @property
     def layers(self) -> list[Path]:
-        """Every layer, in the order of search."""
+        """Return every layer, in search order."""
         return list(dict.fromkeys([*self.read_only, *self.own_layers]))
 
     @functools.cached_property
@@ -48,32 +48,29 @@ class Cache:
                 return _prepare(self.preferred)
             except OSError as error:
                 problem = f"the cache {self.preferred} is not writable ({error.strerror})"
+        private = self._temp.parent
         try:
-            self._temp.parent.mkdir(0o700, exist_ok=True)
-            if not _is_private(self._temp.parent):
-                raise HostError(
-                    f"{problem}, and {self._temp.parent} is not private to this user", _USE_ANOTHER
-                )
+            private.mkdir(0o700, exist_ok=True)
+            if not _is_private(private):
+                raise HostError(f"{problem}, and {private} is not private to this user", _HINT)
             _prepare(self._temp)
         except OSError as error:
-            raise HostError(
-                f"{problem}, nor is {self._temp.parent} ({error.strerror})", _USE_ANOTHER
-            ) from None
+            raise HostError(f"{problem}, nor is {private} ({error.strerror})", _HINT) from None
         log.warn_once(f"{problem}; anything new goes to the temporary cache {self._temp}")
         return self._temp
 
     def folder(self, *segments: str) -> Path:
-        """A folder of the writable layer, made if need be."""
+        """Return a folder of the writable layer, creating it if necessary."""
         return make_folder(self.writable.joinpath(*segments))
 
 
 def bundles_folder(layer: Path, name: str) -> Path:
-    """Holds a folder for each recipe key, which holds a folder for each bundle."""
+    """Return the folder of a module's bundles, which are at KEY/DIGEST below it."""
     return layer / "bundles" / slug(name)
 
 
 def walk_entries(layer: Path) -> Iterator[tuple[str, Path]]:
-    """The module name and the folder of every entry of a layer, whole or not."""
+    """Yield the module name and the folder of each entry of a layer, damaged or not."""
     for name in map(unslug, list_folder(layer / "bundles")):
         top = bundles_folder(layer, name)
         for key in list_folder(top):
@@ -90,7 +87,7 @@ def _prepare(layer: Path) -> Path:
 
 
 def _is_private(folder: Path) -> bool:
-    """Anyone can make a folder in /tmp, and bundles are code: trust only one that is ours alone."""
+    """Return True if only this user can use `folder`. Anyone could have made it in /tmp."""
     try:
         status = folder.lstat()
     except OSError:

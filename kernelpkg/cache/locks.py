@@ -1,4 +1,4 @@
-"""Locks that save duplicate work. Nothing is wrong if two processes hold one."""
+"""Locks that save duplicate work. Results stay correct if two processes hold the same one."""
 
 import fcntl
 import functools
@@ -18,15 +18,15 @@ from kernelpkg.files import writing_to
 from kernelpkg.model import codec
 
 _POLL = 0.05
-_GRACE = 1.0  # a new holder has this long to sign
+_GRACE = 1.0  # seconds that a new holder has to write its id
 
 
 @contextmanager
 def exclusive(cache: Cache, resource: object, what: str) -> Iterator[None]:
-    """Be the one process on this cache that works on `resource`, which is any JSON value.
+    """Hold this cache's lock on `resource`, which is any JSON value.
 
-    A holder that is working is waited for without limit. One that has stopped is passed: its
-    waiters all move on to the next lock of a series, so one of them takes over and not all.
+    Wait for as long as the holder is alive. If it stops, all its waiters move to the next lock
+    of a numbered series, so that only one of them takes over.
     """
     with ExitStack() as stack:
         with writing_to(cache.writable):
@@ -67,7 +67,7 @@ def _acquire(lock: filelock.BaseFileLock, holder: Path, patience: float, what: s
 
 @functools.cache
 def _has_flock(folder: Path) -> bool:
-    """Some NFS mounts grant every flock, and Lustre may refuse them all."""
+    """Return True if flock works here. Some NFS mounts grant every lock, and Lustre may refuse."""
     with tempfile.NamedTemporaryFile(dir=folder) as first, open(first.name, "rb+") as second:
         try:
             fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -76,7 +76,5 @@ def _has_flock(folder: Path) -> bool:
             return True
         except OSError:
             pass
-    log.warn_once(
-        f"flock does not work in {folder}; results stay correct, but work may be repeated"
-    )
+    log.warn_once(f"flock does not work in {folder}; that is safe, but work may be repeated")
     return False

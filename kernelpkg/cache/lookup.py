@@ -1,4 +1,4 @@
-"""Finding a module in the cache. This reads files, and does nothing else."""
+"""Find a module in the cache. This only reads files."""
 
 import operator
 import os
@@ -16,7 +16,7 @@ from kernelpkg.files import list_folder
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Host, Target
 from kernelpkg.model.identity import recipe_differences, summarise
-from kernelpkg.model.lockfile import Pin
+from kernelpkg.model.lockfile import Pins
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
 from kernelpkg.model.user_toml import suggest
 from kernelpkg.model.yank import Yank
@@ -34,7 +34,7 @@ class Lookup(NamedTuple):
 
     @property
     def reason(self) -> str:
-        """Why this is a miss."""
+        """Return why the lookup missed."""
         return summarise(list(map(str, self.trace))) or "not in the cache"
 
 
@@ -42,13 +42,10 @@ def look_up(
     cache: Cache,
     wanted: Wanted,
     host: Host,
-    pins: Collection[Pin] | None = None,
+    pins: Pins = None,
     yanks: Callable[[], Collection[Yank]] | None = None,
 ) -> Lookup:
-    """The best entry for `host` whose inputs match and whose bytes are whole.
-
-    `yanks` gives fresher ones than the cache remembers.
-    """
+    """Find the best matching, undamaged entry for `host`. `yanks` overrides the remembered ones."""
     known = pinned(wanted, pins)
     if known is None and wanted.sources is None:
         label = read_label(cache, wanted.name, wanted.version)
@@ -97,7 +94,7 @@ def look_up(
 def rejection_reason(
     bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection[Yank], locked: bool
 ) -> str | None:
-    """Why a bundle that `host` can run is still not the one wanted, be it cached or published."""
+    """Return why a bundle that runs on `host` is unusable: other sources, or a yank."""
     if sources := wanted.sources:
         if bundle.key != sources.key:
             return summarise(recipe_differences(bundle.recipe, sources.recipe)) or "another recipe"
@@ -111,8 +108,8 @@ def rejection_reason(
     return None
 
 
-def pinned(wanted: Wanted, pins: Collection[Pin] | None) -> dict[str, str] | None:
-    """The key of each bundle, by digest, that the lock file allows. None without a lock file."""
+def pinned(wanted: Wanted, pins: Pins) -> dict[str, str] | None:
+    """Return {digest: key} for the module's bundles in the lock file, or None with no lock file."""
     if pins is None:
         return None
     own = [pin for pin in pins if pin.name == wanted.name]
@@ -122,9 +119,8 @@ def pinned(wanted: Wanted, pins: Collection[Pin] | None) -> dict[str, str] | Non
     if wanted.sources is None:
         label, labels = f"{wanted.name}=={wanted.version}", {f"{p.name}=={p.version}" for p in own}
         if label not in labels:
-            raise MissError(
-                f"the lock file does not cover {label}", suggest(label, labels) or RELOCK
-            )
+            hint = suggest(label, labels) or RELOCK
+            raise MissError(f"the lock file does not cover {label}", hint)
         own = [pin for pin in own if pin.version == wanted.version]
     elif wanted.sources.key not in {pin.key for pin in own}:
         raise MissError(
@@ -156,7 +152,7 @@ def _candidate(entry: Entry) -> Candidate:
 
 
 def _other_recipes(cache: Cache, wanted: Wanted) -> tuple[Verdict, ...]:
-    """Nothing has this key, so say how the module's most recent other builds differ."""
+    """Explain a miss by how the module's latest cached builds differ from its sources."""
     if (sources := wanted.sources) is None:
         return ()
     tops = (bundles_folder(layer, wanted.name) for layer in cache.layers)

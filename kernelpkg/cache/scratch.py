@@ -1,4 +1,4 @@
-"""Private folders, in which all work is done before one rename makes it visible."""
+"""Private work folders. Finished work leaves them by one rename."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ _ABANDONED_AFTER = 24 * 3600
 
 @contextmanager
 def scratch(cache: Cache) -> Iterator[Path]:
-    """A folder on the cache's file system. A write that fails within it is a clear error."""
+    """Make a temporary folder in the cache. An OSError in the block becomes a HostError."""
     with writing_to(cache.writable):
         sweep(cache.writable)
         folder = make_folder(_new_path(cache.writable))
@@ -29,7 +29,7 @@ def scratch(cache: Cache) -> Iterator[Path]:
 
 
 def discard(layer: Path, path: Path) -> None:
-    """Rename, then delete: nobody sees half a folder, and a mapped file outlives its name."""
+    """Rename a path and then delete it, so that no reader sees half a folder."""
     doomed = _new_path(layer)
     make_folder(doomed.parent)
     with suppress(FileNotFoundError):
@@ -52,12 +52,12 @@ def sweep(layer: Path) -> None:
 
 
 def process_id(pid: int | None = None) -> str:
-    """A process's name that other machines and containers on a shared cache cannot mistake."""
+    """Return an id for a process that is unique among machines and containers."""
     return f"{_pid_space()}-{pid or os.getpid()}"
 
 
 def is_gone(process: str) -> bool:
-    """Whether a process has certainly ended. Of one on another machine, nothing is certain."""
+    """Return True if a process has certainly ended. One on another machine gives False."""
     space, _, pid = process.partition("-")
     if space != _pid_space() or not pid.isdecimal():
         return False
@@ -71,7 +71,7 @@ def is_gone(process: str) -> bool:
 
 
 def _is_abandoned(path: Path) -> bool:
-    """A build may take days, so age decides only where its process cannot be seen."""
+    """Return True if a folder's process has ended or, on another machine, is a day old."""
     if path.name.startswith(_pid_space()):
         return is_gone(path.name.rpartition("-")[0])
     return time.time() - path.lstat().st_ctime > _ABANDONED_AFTER

@@ -76,9 +76,8 @@ class _Commands(click.Group):
             ctx.exit(1)
 
 
-@click.group(
-    cls=_Commands, params=[*_VERBOSITY], context_settings={"help_option_names": ["-h", "--help"]}
-)
+@_with_verbosity
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(kernelpkg.__version__, message="kernelpkg %(version)s")
 def cli() -> None:
     """Build GPU kernels once, and load exactly the right binary everywhere.
@@ -93,7 +92,7 @@ def cli() -> None:
 
 
 class _Stderr(logging.Handler):
-    """Finds stderr anew for each line, because a progress bar replaces it."""
+    """Prints to the current `sys.stderr`, which a progress bar replaces while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""

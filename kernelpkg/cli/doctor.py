@@ -23,7 +23,7 @@ _PACKAGES = ("torch", "cuda-bindings", "apache-tvm-ffi", "flashinfer-python", "t
 
 
 class Finding(NamedTuple):
-    """A "warning" limits what this machine can do. An "error" is a setting that cannot work."""
+    """A row of the report. A "warning" is a limit of this machine, an "error" a broken setting."""
 
     topic: str
     detail: str
@@ -43,22 +43,15 @@ def command(registry: tuple[str, ...], as_json: bool) -> None:
     """
     settings = load_settings(registry=registry)
     cache = Cache(settings)
-    findings = [
-        Finding("kernelpkg", kernelpkg.__version__),
-        Finding("settings", str(config_file() or "no kernelpkg.toml")),
-    ]
+    findings = [Finding("kernelpkg", kernelpkg.__version__)]
+    findings.append(Finding("settings", str(config_file() or "no kernelpkg.toml")))
     try:
         hosts = find_hosts(settings)
         findings += (Finding("gpu", f"{h.fact('gpu') or 'declared'}: {h}") for h in hosts)
     except HostError as error:
         hosts = []
         findings.append(Finding("gpu", error.message, "warning", error.hint))
-    findings += [
-        *_software(),
-        *_compilers(cache, hosts[0] if hosts else None),
-        *_layers(cache),
-        *_sources(settings),
-    ]
+    findings += [*_software(), *_compilers(cache, hosts), *_layers(cache), *_sources(settings)]
     print_table(("topic", "status", "detail"), ((f.topic, f.status, _detail(f)) for f in findings))
     errors = [KernelpkgError(f.detail, f.hint) for f in findings if f.status == "error"]
     finish({"findings": [finding._asdict() for finding in findings]}, as_json, errors)
@@ -77,8 +70,8 @@ def _software() -> Iterator[Finding]:
     yield Finding("packages", ", ".join(f"{name} {found}" for name, found in versions if found))
 
 
-def _compilers(cache: Cache, host: Host | None) -> Iterator[Finding]:
-    verdicts = survey(cache, host)
+def _compilers(cache: Cache, hosts: list[Host]) -> Iterator[Finding]:
+    verdicts = survey(cache, hosts[0] if hosts else None)
     for toolchain, reason in verdicts:
         detail = f"{toolchain} at {toolchain.path} ({toolchain.origin})"
         yield Finding("compiler", f"{detail}: {reason or 'chosen'}", "unused" if reason else "ok")
@@ -107,7 +100,7 @@ def _layers(cache: Cache) -> Iterator[Finding]:
 
 
 def _sources(settings: Settings) -> Iterator[Finding]:
-    """The lock file, and each registry."""
+    """Check the lock file and each registry."""
     try:
         if (pins := read_pins(settings.lock)) is not None:
             yield Finding("lock", f"{settings.lock}: {len(pins)} bundles")

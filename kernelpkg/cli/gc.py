@@ -16,9 +16,8 @@ from kernelpkg.sources.find import read_pins
 
 @click.command("gc")
 @click.option("--max-size", metavar="SIZE", help="Shrink the cache to this, as in 20GB.")
-@click.option(
+@options.repeatable(
     "--keep",
-    multiple=True,
     metavar="LOCK",
     type=click.Path(path_type=Path),
     help="Spare this lock file's bundles. Without --max-size, all others go. Repeatable.",

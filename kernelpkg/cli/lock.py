@@ -5,6 +5,7 @@ import click
 
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
+from kernelpkg.cli.options import Many
 from kernelpkg.cli.output import finish, print_table
 from kernelpkg.files import write_atomically, writing_to
 from kernelpkg.model.arch import parse_archs
@@ -19,11 +20,9 @@ from kernelpkg.sources.find import find_all
 @options.modules
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The file.")
 @options.registry
-@click.option("--arch", "--sm", "archs", multiple=True, metavar="ARCH", help="Only for these GPUs.")
+@options.only_archs
 @options.as_json
-def command(
-    modules: tuple[str, ...], output: Path, archs: tuple[str, ...], as_json: bool, **flags: Any
-) -> None:
+def command(modules: Many, output: Path, archs: Many, as_json: bool, **flags: Any) -> None:
     """Pin the published bundles of modules, for every target.
 
     \b

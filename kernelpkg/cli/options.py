@@ -1,5 +1,6 @@
 """Options that several commands share. Those named after a setting go to `load_settings`."""
 
+import functools
 import os
 from collections.abc import Callable
 from glob import escape, glob
@@ -10,6 +11,9 @@ import click
 from kernelpkg.sources.find import builtin_names
 
 F = TypeVar("F", bound=Callable[..., Any])
+Many = tuple[str, ...]  # the value of a repeatable option
+
+repeatable = functools.partial(click.option, multiple=True)
 
 
 def _note_json(ctx: click.Context, _param: click.Parameter, value: bool) -> bool:
@@ -28,19 +32,14 @@ as_json = click.option(
     "--json", "as_json", is_flag=True, callback=_note_json, help="Print the result as JSON."
 )
 dry_run = click.option("--dry-run", is_flag=True, help="Show what would be done, and do nothing.")
-registry = click.option(
-    "--registry",
-    multiple=True,
-    metavar="REGISTRY",
-    help="A folder, or an https://, hf:// or s3:// URL. Repeat it to try several in order.",
+registry = repeatable(
+    "--registry", metavar="REGISTRY", help="A folder or an https, hf or s3 URL. Repeatable."
 )
-arch = click.option(
-    "--arch",
-    "--sm",
-    "arch",
-    multiple=True,
-    metavar="ARCH",
-    help="A GPU arch, such as 9.0 or sm_100a, in place of this machine's. Repeatable.",
+_arch = functools.partial(repeatable, "--arch", "--sm", metavar="ARCH")
+arch = _arch(help="A GPU arch, such as 9.0 or sm_100a, in place of this machine's. Repeatable.")
+only_archs = _arch("archs", help="Only for this GPU arch. Repeatable.")
+key = repeatable(
+    "--key", "keys", metavar="FILE", type=click.Path(), help="Sign with this key. Repeatable."
 )
 cuda = click.option(
     "--cuda", "--cuda-version", "cuda", metavar="VERSION", help="The host's CUDA version."
@@ -51,17 +50,7 @@ lock = click.option(
 
 
 def host_and_sources(command: F) -> F:
-    """The options that say which host modules are for, and where they may come from."""
+    """Add --registry, --arch, --cuda and --lock to a command."""
     for option in (lock, cuda, arch, registry):
         command = option(command)
     return command
-
-
-key = click.option(
-    "--key",
-    "keys",
-    multiple=True,
-    metavar="FILE",
-    type=click.Path(),
-    help="Sign with this private key. Repeat it while rotating keys.",
-)

@@ -1,4 +1,4 @@
-"""Data goes to stdout, and all else to stderr."""
+"""Print results to stdout, and everything else to stderr."""
 
 import json
 import shutil
@@ -31,7 +31,7 @@ def print_json(document: Json) -> None:
 
 
 def _with_targets_spelt_out(value: object) -> object:
-    """One row serves a table, where a target is a word, and JSON, where it has fields."""
+    """Replace each Target in a document with its JSON object."""
     if isinstance(value, Target):
         return target_to_json(value)
     if isinstance(value, dict):
@@ -73,5 +73,5 @@ def _print_wrapped(start: str, text: str, width: int) -> None:
 
 
 def plain(text: str) -> str:
-    """Others' text, such as a yank's reason, must not steer the terminal."""
+    """Escape control characters, so that a yank's reason, say, cannot control the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -6,6 +6,7 @@ import click
 from kernelpkg.cache import heartbeat
 from kernelpkg.cache.scratch import discard
 from kernelpkg.cli import options
+from kernelpkg.cli.options import Many
 from kernelpkg.cli.supplying import new_supply, report
 from kernelpkg.errors import KernelpkgError
 from kernelpkg.runtime.job import Job, lower_session_priority
@@ -19,9 +20,7 @@ from kernelpkg.supply.status import ModuleStatus, wants_of
 @options.dry_run
 @options.as_json
 @click.option("--job", hidden=True, type=click.Path(path_type=Path))
-def command(
-    modules: tuple[str, ...], dry_run: bool, as_json: bool, job: Path | None, **flags: Any
-) -> None:
+def command(modules: Many, dry_run: bool, as_json: bool, job: Path | None, **flags: Any) -> None:
     """Download, build what is missing, and verify.
 
     Exits 0 only if every module is then ready. Under a lock file it never builds.
@@ -39,7 +38,7 @@ def command(
 
 
 def _run_job(job: Job, settings: Settings) -> None:
-    """The background half of `kernelpkg.get()`."""
+    """Run the background job that `kernelpkg.get()` starts on a miss."""
     with heartbeat.beating(job.claim, settings.timeout):
         try:
             supply = new_supply(settings)

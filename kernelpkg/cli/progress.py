@@ -4,7 +4,7 @@ import functools
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelpkg import log
@@ -14,9 +14,9 @@ from kernelpkg.registry.reader import Progress, Track
 
 @contextmanager
 def transfers(verb: str = "downloading") -> Iterator[Track]:
-    """Gives `track(label, total_bytes)`. A transfer shows once it first advances."""
+    """Yield `track(label, total_bytes)`. A transfer is shown once its first bytes arrive."""
     if not (sys.stderr.isatty() and logging.getLogger("kernelpkg").isEnabledFor(logging.INFO)):
-        yield lambda label, total: _lazily(lambda: _announce(verb, label, total))
+        yield functools.partial(_lazily, functools.partial(_announce, verb))
         return
     from rich import progress
     from rich.console import Console
@@ -33,7 +33,7 @@ def transfers(verb: str = "downloading") -> Iterator[Track]:
         def add_bar(label: str, total: int) -> Progress:
             return functools.partial(bars.advance, bars.add_task(label, total=total))
 
-        yield lambda label, total: _lazily(lambda: add_bar(label, total))
+        yield functools.partial(_lazily, add_bar)
 
 
 def _announce(verb: str, label: str, total: int) -> Progress:
@@ -41,12 +41,12 @@ def _announce(verb: str, label: str, total: int) -> Progress:
     return lambda _size: None
 
 
-def _lazily(begin: Callable[[], Progress]) -> Progress:
+def _lazily(track: Track, label: str, total: int) -> Progress:
     guard = threading.Lock()
-    begun = functools.cache(begin)
+    begun = functools.cache(track)
 
     def advance(size: int) -> None:
         with guard:
-            begun()(size)
+            begun(label, total)(size)
 
     return advance

@@ -9,7 +9,7 @@ from kernelpkg.cache.scratch import discard
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, print_table
 from kernelpkg.errors import FormatError
-from kernelpkg.model.codec import Json, UnknownFormatError
+from kernelpkg.model.codec import UnknownFormatError
 from kernelpkg.settings import load_settings
 from kernelpkg.threads import in_parallel
 
@@ -27,24 +27,18 @@ def command(remove: bool, as_json: bool) -> None:
       kernelpkg verify
     """
     cache = Cache(load_settings())
-
-    def check(item: tuple[Path, str, Path]) -> Json:
-        layer, name, path = item
-        state, reason = _state(path)
-        if state == "damaged" and remove and layer in cache.own_layers:
+    entries = [(layer, *entry) for layer in cache.layers for entry in walk_entries(layer)]
+    states = in_parallel(_state, (path for *_, path in entries), len(os.sched_getaffinity(0)))
+    rows, table, errors = [], [], []
+    for (layer, name, path), (found, reason) in zip(entries, states, strict=True):
+        state, is_ours = found, layer in cache.own_layers
+        if found == "damaged" and remove and is_ours:
             discard(layer, path)
             state = "removed"
-        return {"name": name, "path": str(path), "state": state, "reason": reason}
-
-    entries = [(layer, *entry) for layer in cache.layers for entry in walk_entries(layer)]
-    rows = in_parallel(check, entries, len(os.sched_getaffinity(0)))
-    table, errors = [], []
-    for (layer, name, path), row in zip(entries, rows, strict=True):
-        state, reason = row["state"], row["reason"]
+        elif found == "damaged":
+            errors.append(FormatError(f"{path}: {reason}", REPAIR if is_ours else _READ_ONLY))
+        rows.append({"name": name, "path": str(path), "state": state, "reason": reason})
         table.append((name, path.name[:12], state, "see below" if state == "damaged" else reason))
-        if state == "damaged":
-            hint = REPAIR if layer in cache.own_layers else _READ_ONLY
-            errors.append(FormatError(f"{path}: {reason}", hint))
     print_table(("module", "bundle", "state", "reason"), table)
     finish({"bundles": rows}, as_json, errors)
 

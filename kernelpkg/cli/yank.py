@@ -2,6 +2,7 @@ import click
 
 from kernelpkg import log
 from kernelpkg.cli import options
+from kernelpkg.cli.options import Many
 from kernelpkg.cli.output import finish
 from kernelpkg.errors import InputError
 from kernelpkg.model.arch import parse_archs
@@ -16,19 +17,13 @@ from kernelpkg.settings import load_settings
 @click.command("yank")
 @click.argument("release", metavar="NAME==VERSION")
 @click.option("--registry", required=True, metavar="REGISTRY", help="The registry to change.")
-@click.option("--arch", "--sm", "archs", multiple=True, metavar="ARCH", help="Only for these.")
-@click.option("--reason", metavar="TEXT", help="What clients are told.")
+@options.only_archs
+@click.option("--reason", default="", metavar="TEXT", help="What clients are told.")
 @click.option("--undo", is_flag=True, help="Take a yank back.")
 @options.key
 @options.as_json
 def command(
-    release: str,
-    registry: str,
-    archs: tuple[str, ...],
-    reason: str | None,
-    undo: bool,
-    keys: tuple[str, ...],
-    as_json: bool,
+    release: str, registry: str, archs: Many, reason: str, undo: bool, keys: Many, as_json: bool
 ) -> None:
     """Withdraw a release, for all archs or some. Nothing is deleted.
 
@@ -37,12 +32,12 @@ def command(
       kernelpkg yank topk==1.0.0 --registry ./registry --arch 9.0 --reason "hangs on H100"
       kernelpkg yank topk==1.0.0 --registry ./registry --undo
     """
-    if not (undo or (reason and reason.strip())):
+    if not (undo or reason.strip()):
         raise click.UsageError("Missing option '--reason'.")
     if "==" not in release:
         raise InputError(f"{release!r} names no version", "write NAME==VERSION")
     name, version = split_pin(release)
-    yank = Yank(version, parse_archs(archs), reason or "")
+    yank = Yank(version, parse_archs(archs), reason)
     if archs and not yank.archs:
         raise click.UsageError("--arch is empty. Leave it out to yank every arch.")
     apply_yank(Writer(open_registry(registry, load_settings()), keys), name, yank, undo)

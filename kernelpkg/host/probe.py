@@ -1,4 +1,4 @@
-"""What this machine offers. Nothing here starts CUDA, which would break `fork`."""
+"""Find this machine's GPUs. Nothing here starts CUDA, which would break `fork`."""
 
 import functools
 import os
@@ -26,7 +26,7 @@ class Gpu(NamedTuple):
 
 
 def find_hosts(settings: Settings) -> list[Host]:
-    """One host for each distinct kind of GPU. Declared archs stand in for the real GPUs."""
+    """Return a host for each declared arch or, if there is none, for each kind of GPU found."""
     if settings.arch:
         return [_declared(arch, settings) for arch in settings.arch]
     distinct = {(gpu.arch, gpu.name): gpu for gpu in _required_gpus()}
@@ -34,21 +34,17 @@ def find_hosts(settings: Settings) -> list[Host]:
 
 
 def find_host(settings: Settings, device: int = 0) -> Host:
-    """The host of one CUDA device. Several declared archs count as devices 0, 1, and so on."""
+    """Return the host of one CUDA device. Declared archs count as devices 0, 1, and so on."""
     if settings.arch:
         return _declared(settings.arch[min(device, len(settings.arch) - 1)], settings)
     gpus = _required_gpus()
     if device >= len(gpus):
-        raise HostError(
-            f"there is no GPU {device}: {len(gpus)} visible", "check CUDA_VISIBLE_DEVICES"
-        )
+        raise HostError(f"there is no GPU {device} among {len(gpus)}", "check CUDA_VISIBLE_DEVICES")
     torch = sys.modules.get("torch")
     if len({gpu.name for gpu in gpus}) > 1 and torch and torch.cuda.is_initialized():
-        # CUDA numbers unlike GPUs fastest first, in an order that NVML cannot tell.
+        # CUDA numbers different GPUs fastest first, in an order that NVML cannot tell.
         name = torch.cuda.get_device_name(device)
-        return _probed(
-            next((gpu for gpu in _all_gpus() if gpu.name == name), gpus[device]), settings
-        )
+        gpus[device] = next((gpu for gpu in _all_gpus() if gpu.name == name), gpus[device])
     return _probed(gpus[device], settings)
 
 
@@ -60,7 +56,7 @@ def host_of(
     driver_cuda: Cuda | None = None,
     known: Mapping[str, str | None] | None = None,
 ) -> Host:
-    """A host with this machine's software, apart from the facts that are `known` already."""
+    """Return a host with this machine's software. `known` overrides facts about it."""
     given = {"gpu": gpu, "capability": f"{arch.major}.{arch.minor}", **(known or {})}
     return Host(
         arch, cuda, driver, driver_cuda, lambda n: given[n] if n in given else facts.lookup(n)
@@ -74,7 +70,7 @@ def visible_gpus() -> list[Gpu]:
 
 
 def visible_indices(uuids: Sequence[str], selection: str | None) -> list[int]:
-    """CUDA's reading of CUDA_VISIBLE_DEVICES: the first entry that names no GPU ends the list."""
+    """Parse CUDA_VISIBLE_DEVICES as CUDA does: the first entry that names no GPU ends it."""
     if selection is None:
         return list(range(len(uuids)))
     indices: list[int] = []
@@ -82,7 +78,7 @@ def visible_indices(uuids: Sequence[str], selection: str | None) -> list[int]:
         if entry.isdecimal():
             matches = [int(entry)] if int(entry) < len(uuids) else []
         elif entry.startswith("MIG-"):
-            matches = [0] if uuids else []  # a slice; hosts that are sliced have one GPU model
+            matches = [0] if uuids else []  # a host that uses MIG has one GPU model
         else:
             matches = [i for i, uuid in enumerate(uuids) if entry and uuid.startswith(entry)]
         if len(matches) != 1:
@@ -104,7 +100,7 @@ def _probed(gpu: Gpu, settings: Settings) -> Host:
 
 
 def _declared(arch: Arch, settings: Settings) -> Host:
-    """Unless CUDA is declared too, such a GPU that is really present gives its driver and name."""
+    """Return a declared arch's host. With no CUDA declared, use a real GPU of that arch, if any."""
     for gpu in () if settings.cuda else _all_gpus():
         if gpu.arch.capability == arch.capability:
             return _probed(gpu, settings)._replace(arch=arch)
@@ -114,7 +110,7 @@ def _declared(arch: Arch, settings: Settings) -> Host:
 @functools.cache
 def _all_gpus() -> tuple[Gpu, ...]:
     if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu"))):
-        return ()  # spares a machine with no driver the import
+        return ()  # no driver, so skip the slow import
     import pynvml
 
     try:

@@ -27,14 +27,14 @@ class Arch(NamedTuple):
         return self.major, self.minor
 
     def runs_on(self, gpu: "Arch") -> bool:
-        """Whether a binary built for this arch runs on `gpu`, whose own suffix means nothing."""
+        """Return True if a binary for this arch runs on `gpu`. The GPU's suffix is ignored."""
         if self.suffix == "a" or self.capability in _TEGRA or gpu.capability in _TEGRA:
             return self.capability == gpu.capability
         return self.major == gpu.major and self.minor <= gpu.minor
 
     @property
     def preference(self) -> tuple[int, int]:
-        """Among archs that run on one GPU, lower is better: nearest minor, then a, f, plain."""
+        """Return a sort key, best first: the nearest minor, and then a, f, no suffix."""
         return -self.minor, ("a", "f", "").index(self.suffix)
 
 

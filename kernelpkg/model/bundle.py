@@ -32,7 +32,7 @@ class Kernel(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """Make one with `seal`, or read one with `parse_bundle`."""
+    """A parsed `bundle.json`. Make one with `seal`, or read one with `parse_bundle`."""
 
     record: bytes
     digest: str
@@ -50,7 +50,7 @@ class Bundle(NamedTuple):
 
     @property
     def sources_id(self) -> str:
-        """Equal for two bundles that are built from the same sources, whatever the target."""
+        """Return a hash that is equal for bundles of the same sources, whatever their targets."""
         return codec.digest_of([self.key, dict(self.inputs.files)])
 
     @property
@@ -61,7 +61,7 @@ class Bundle(NamedTuple):
         return frozenset(p for p in self.parts if p is None or any(map(p.runs_on, gpus)))
 
     def files_in(self, parts: Collection[Arch | None]) -> dict[str, File]:
-        """In the order of their paths, which is their order in a registry's blobs."""
+        """Return these parts' files, sorted by path as they are in a registry's blobs."""
         return {path: file for path, file in sorted(self.files.items()) if file.arch in parts}
 
 
@@ -77,7 +77,7 @@ def seal(
     libraries: Collection[str] = (),
     built_with: Json | None = None,
 ) -> Bundle:
-    """Write the record of a build, and hold it to the rules that a downloaded one must meet."""
+    """Make a build's `bundle.json`, and check it as a downloaded one is checked."""
     document = {
         "name": name,
         "recipe": recipe,
@@ -99,7 +99,7 @@ def seal(
 
 
 def parse_bundle(record: bytes, digest: str | None = None) -> Bundle:
-    """With `digest`, the record must hash to it."""
+    """Parse a `bundle.json`. If `digest` is given, the bytes must hash to it."""
     actual = codec.sha256(record)
     if digest not in (None, actual):
         raise FormatError(f"{RECORD_NAME} does not have its recorded hash")

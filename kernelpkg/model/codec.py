@@ -1,4 +1,4 @@
-"""Reading and writing the JSON documents that programs exchange."""
+"""Read and write kernelpkg's JSON documents."""
 
 import hashlib
 import json
@@ -17,11 +17,11 @@ FORMAT = 1
 
 
 class UnknownFormatError(FormatError):
-    """The document is whole, but a later release wrote it."""
+    """The document is intact, but a later release wrote it."""
 
 
 def canonical(document: object) -> bytes:
-    """The one encoding of a document that is hashed or signed."""
+    """Encode a document in the one form that is hashed and signed."""
     return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
 
 
@@ -34,7 +34,7 @@ def digest_of(document: object) -> str:
 
 
 def encode(document: Json) -> bytes:
-    """A document, stamped with the format's version."""
+    """Encode a document, adding the format's version."""
     return canonical({"format": FORMAT, **document})
 
 
@@ -45,7 +45,7 @@ def decode(
     limit: int = limits.INDEX_BYTES,
     parse: Callable[[bytes], Any] = json.loads,
 ) -> T:
-    """Parse `data` and hand it to `read`. Whatever is wrong with it becomes a FormatError."""
+    """Parse `data` and return `read(document)`. Any fault in it raises FormatError."""
     if len(data) > limit:
         raise FormatError(f"{what} is larger than the limit of {limit // limits.MIB} MiB")
     try:
@@ -65,7 +65,7 @@ def decode(
 
 
 def expect(value: object, kind: type[T]) -> T:
-    """For use under `decode`: `value`, if it has exactly the type `kind`."""
+    """Return `value` if its type is exactly `kind`. Else raise ValueError, for `decode`."""
     if type(value) is not kind:
         raise ValueError(f"expected {kind.__name__}, found {type(value).__name__}")
     return value
@@ -94,7 +94,7 @@ def optional(document: Json, key: str, parse: Callable[[str], T]) -> T | None:
 
 
 def without_empty(document: Json) -> Json:
-    """Empty fields are left out, so that a field added later changes no existing digest."""
+    """Drop the empty fields, so that a field added later changes no existing digest."""
     return {key: value for key, value in document.items() if value}
 
 

@@ -11,7 +11,7 @@ _AT_LEAST = frozenset({"glibc", "glibcxx", "cxxabi", "tvm-ffi"})
 
 
 class Target(NamedTuple):
-    """A `files` bundle may be bound to no arch and no CUDA version."""
+    """What a bundle is built for. A `files` bundle may have no arch and no CUDA version."""
 
     arch: Arch | None = None
     cuda: Cuda | None = None
@@ -22,10 +22,9 @@ class Target(NamedTuple):
 
 
 class Host(NamedTuple):
-    """One GPU and the software around it, probed or declared.
+    """One GPU and its machine's software, probed or declared.
 
-    `fact` answers a requirement's name with this machine's value, or None where it has none.
-    It is a function because a `cubin` needs no facts, and a hit should not pay to learn them.
+    `fact(name)` gives the host's value for a requirement, or None. It is lazy, to keep hits fast.
     """
 
     arch: Arch
@@ -42,7 +41,7 @@ class Host(NamedTuple):
 
     @property
     def runtime_major(self) -> int | None:
-        """The major version of the CUDA runtime that this process uses, if it has one."""
+        """Return the major version of this process's CUDA runtime, or None if it has none."""
         if self.cuda:
             return self.cuda.major
         found = self.fact("cuda")
@@ -50,7 +49,7 @@ class Host(NamedTuple):
 
 
 def why_not(kind: str, target: Target, requires: Mapping[str, str], host: Host) -> str | None:
-    """Why a bundle cannot be used on `host`, or None if it can."""
+    """Return why a bundle cannot be used on `host`, or None if it can."""
     if target.arch and not target.arch.runs_on(host.arch):
         return f"{target.arch} does not run on a {host.arch.major}.{host.arch.minor} GPU"
     if target.cuda and (reason := why_not_cuda(kind, target.cuda, host)):
@@ -66,7 +65,7 @@ def why_not(kind: str, target: Target, requires: Mapping[str, str], host: Host) 
 
 
 def why_not_cuda(kind: str, cuda: Cuda, host: Host) -> str | None:
-    """Why nothing of this kind that is built with `cuda` runs on `host`, or None."""
+    """Return why a bundle of this kind, built with `cuda`, cannot run on `host`, or None."""
     if host.driver_cuda and cuda.major > host.driver_cuda.major:
         needed = f"driver {cuda.driver_floor} or newer" if cuda.driver_floor else "a newer driver"
         return f"CUDA {cuda} needs {needed}, and this host has {host.driver}"
@@ -79,7 +78,7 @@ def why_not_cuda(kind: str, cuda: Cuda, host: Host) -> str | None:
 
 
 def version_tuple(text: str) -> tuple[int, ...]:
-    """The leading numbers of a version, without trailing zeros: `2.36.0rc1` is (2, 36)."""
+    """Return a version's leading numbers, without trailing zeros: `2.36.0rc1` is (2, 36)."""
     release = re.match(r"[0-9]{1,9}(?:\.[0-9]{1,9})*", text)
     numbers = [int(part) for part in release[0].split(".")] if release else []
     while numbers and numbers[-1] == 0:

@@ -1,7 +1,7 @@
-"""The two steps of a module's identity, neither of which needs a compiler to check.
+"""A module's identity, which has two parts. Neither needs a compiler to check.
 
-The *recipe* is what a manifest means; its hash is the key that bundles are filed under. A bundle's
-*inputs* are what the compiler went on to read, and where it looked and found nothing.
+The *recipe* is the manifest with its sources' hashes; its own hash is the key of its bundles.
+A bundle's *inputs* are the headers that the compiler read, and those it looked for and missed.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ _NOT_IN_RECIPE = ("name", "version", "archs", "cuda")
 
 
 def recipe_of(manifest: Manifest, digests: Mapping[str, str]) -> Json:
-    """`digests` has the hash of each file that the manifest names, or that its folder holds."""
+    """Return a manifest's recipe. `digests` is `Sources.digests`."""
     recipe = {k: v for k, v in manifest.to_table().items() if k not in _NOT_IN_RECIPE}
     if manifest.kind == "files":
         recipe["sources"] = {".": codec.digest_of(digests)}
@@ -28,7 +28,7 @@ def recipe_of(manifest: Manifest, digests: Mapping[str, str]) -> Json:
 
 
 def recipe_differences(built: Json, local: Json) -> list[str]:
-    """What a person changed between two recipes."""
+    """List the differences between two recipes, in words."""
     found: list[str] = []
     for field in sorted(built.keys() | local.keys()):
         old, new = built.get(field), local.get(field)
@@ -56,21 +56,19 @@ def _table_differences(field: str, old: Json, new: Json) -> Iterable[str]:
 def _list_difference(field: str, old: list[object], new: list[object]) -> str:
     removed = " ".join(str(item) for item in old if item not in new)
     added = " ".join(str(item) for item in new if item not in old)
-    changes = [
-        f"{items} {verb}" for items, verb in ((removed, "removed"), (added, "added")) if items
-    ]
+    changes = filter(None, (removed and f"{removed} removed", added and f"{added} added"))
     return f"{field} differ: {', '.join(changes) or 'in their order'}"
 
 
 class Absent(NamedTuple):
-    """None of `names` was in any of `folders`. If one appears, the compiler would read it."""
+    """Headers that were in none of `folders`. If one appears there, the compiler would read it."""
 
     folders: tuple[str, ...]
     names: tuple[str, ...]
 
 
 class Inputs(NamedTuple):
-    """`files` maps each ref that was read to its hash, as it is before any patch is applied."""
+    """What a build read. `files` has each ref's hash, from before any patch was applied."""
 
     files: Mapping[str, str] = MappingProxyType({})
     absent: tuple[Absent, ...] = ()
@@ -92,7 +90,7 @@ class Inputs(NamedTuple):
 
 
 def conflicting_files(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
-    """The files that both builds read, with different content. Archs may read different files."""
+    """Return the files that two builds both read, but with different content."""
     return sorted(ref for ref, digest in one.items() if other.get(ref, digest) != digest)
 
 

@@ -24,7 +24,7 @@ class Blob(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """One bundle, with enough of its record to rule it out without fetching more."""
+    """One bundle in an index, with enough detail to reject it without fetching `bundle.json`."""
 
     digest: str
     versions: tuple[str, ...]
@@ -42,7 +42,7 @@ class Listing(NamedTuple):
 
 
 class Index(NamedTuple):
-    """`serial` grows with every change, so a client can refuse an index older than one it saw."""
+    """One module's index. `serial` grows with each change, so a client can refuse an older one."""
 
     name: str
     serial: int = 0
@@ -58,14 +58,13 @@ class Index(NamedTuple):
         return [listing for listing in self.bundles if version in listing.versions]
 
     def yanks_of(self, listings: Iterable[Listing]) -> list[Yank]:
-        """The yanks that name the sources of these bundles, under whichever label."""
+        """Return the yanks of these bundles' sources, under any version that they have."""
         ours = {listing.sources_id for listing in listings}
-        return [
-            y for y in self.yanks if any(b.sources_id in ours for b in self.labelled(y.version))
-        ]
+        versions = {v for b in self.bundles if b.sources_id in ours for v in b.versions}
+        return [yank for yank in self.yanks if yank.version in versions]
 
     def with_listing(self, new: Listing) -> "Index":
-        """Add a bundle. If it is listed already, it keeps its labels too."""
+        """Add a bundle. If it is listed already, it also keeps its earlier versions."""
         listings = {listing.digest: listing for listing in self.bundles}
         old = listings.get(new.digest, new)
         versions = tuple(dict.fromkeys(old.versions + new.versions))
@@ -83,9 +82,7 @@ class Index(NamedTuple):
             if yank.version != undone.version:
                 kept.append(yank)
             elif undone.archs and not yank.archs:
-                raise InputError(
-                    f"{yank.version} is yanked for every arch", "undo it without --arch"
-                )
+                raise InputError(f"{yank.version} is yanked for every arch", "leave out --arch")
             elif archs := tuple(arch for arch in yank.archs if not undone.covers(arch)):
                 kept.append(yank._replace(archs=archs))
         if tuple(kept) == self.yanks:
@@ -122,22 +119,19 @@ class Index(NamedTuple):
 
 
 def rebinding(published: Bundle, new: Bundle) -> list[str]:
-    """How `new` comes from other sources than `published`, so that they cannot share a label.
+    """List how `new`'s sources differ from `published`'s. If they do, it needs another version.
 
-    A generator writes other flags and files for each target. Across targets, only the files that
-    it did not write can be compared.
+    Generated flags and files vary by target, so across targets only the other files are compared.
     """
     differing = conflicting_files(published.inputs.files, new.inputs.files)
-    same_slot = (published.target, published.recipe.get("requires")) == (
-        new.target,
-        new.recipe.get("requires"),
-    )
+    same_requires = published.recipe.get("requires") == new.recipe.get("requires")
+    same_slot = same_requires and published.target == new.target
     if published.recipe.get("generated") and new.recipe.get("generated") and not same_slot:
         return [f"{ref} differs" for ref in differing if refs.split(ref)[0] != refs.OWN]
     found = recipe_differences(published.recipe, new.recipe)
     found += [f"{ref} differs" for ref in differing]
     if same_slot and not found and published.built_with == new.built_with:
-        # One compiler reads other files for one target only if a header was shadowed.
+        # With the same compiler and target, a different file list means a shadowed header.
         moved = published.inputs.files.keys() ^ new.inputs.files.keys()
         found = [f"only one of them read {ref}" for ref in sorted(moved)]
     return list(dict.fromkeys(found))

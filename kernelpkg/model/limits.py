@@ -1,4 +1,4 @@
-"""How large an input may be. Each limit is far above real use; past it, input is refused unread."""
+"""Size limits for input, far above real use. Larger input is refused without being read."""
 
 MIB = 1 << 20
 

@@ -1,6 +1,6 @@
 """The lock file: the exact bundles that a deployment uses."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from kernelpkg.model import codec, limits, names
@@ -14,7 +14,7 @@ _HEADER = f"# Written by `kernelpkg lock`. Do not edit.\nformat = {codec.FORMAT}
 
 
 class Pin(NamedTuple):
-    """One bundle, under the label that it was asked for by."""
+    """One bundle of a lock file, with the version that it was locked as."""
 
     name: str
     version: str
@@ -23,11 +23,11 @@ class Pin(NamedTuple):
     digest: str
 
 
-def format_lock(pins: Iterable[Pin]) -> bytes:
-    """Sorted, so that the same bundles always give the same file.
+Pins = Collection[Pin] | None  # None where no lock file is in force
 
-    Every value is a checked name, version or digest, so none needs escaping.
-    """
+
+def format_lock(pins: Iterable[Pin]) -> bytes:
+    """Return a lock file, sorted to be reproducible. No checked value needs TOML escaping."""
     blocks = [_HEADER]
     for pin in sorted(set(pins), key=lambda p: (p.name, p.version, str(p.target), p.digest)):
         fields = {"name": pin.name, "version": pin.version, **codec.target_to_json(pin.target)}
@@ -53,7 +53,7 @@ def parse_lock(data: bytes, what: str = "the lock file") -> tuple[Pin, ...]:
 
 
 class Change(NamedTuple):
-    """What became of one module on one target. `old` and `new` are its labels."""
+    """How one module changed on one target. `old` and `new` are its versions."""
 
     change: str
     name: str

@@ -1,4 +1,4 @@
-"""The strings that become file names and URLs. Each is checked here before it is used as one."""
+"""Check the strings that become file names and URLs."""
 
 import re
 
@@ -35,7 +35,7 @@ def check_digest(digest: str) -> str:
 
 
 def check_member(path: str) -> str:
-    """The path of a file in a bundle: relative, normal, and never leaving the bundle's folder."""
+    """Check the path of a file in a bundle: it must be relative, normalised and stay inside."""
     parts = path.split("/")
     if not path.isprintable() or "" in parts or "." in parts or ".." in parts:
         raise InputError(f"{path[:300]!r} is not a plain relative path")
@@ -51,7 +51,7 @@ def split_pin(text: str) -> tuple[str, str]:
 
 
 def slug(name: str) -> str:
-    """A module's name as one path segment."""
+    """Return a module's name as one path segment."""
     return name.replace("/", "~")
 
 

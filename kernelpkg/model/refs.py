@@ -36,7 +36,7 @@ def parent(ref: str) -> str:
 
 
 def split(ref: str) -> tuple[str | None, str]:
-    """The name of a ref's root (None for an absolute path), and the path below it."""
+    """Return the name of a ref's root (None for an absolute path), and the path below it."""
     if ref.startswith("${"):
         name, _, rest = ref[2:].partition("}")
         return name, rest[1:] or "."
@@ -44,7 +44,7 @@ def split(ref: str) -> tuple[str | None, str]:
 
 
 def locate(ref: str, roots: Roots) -> str:
-    """Where `ref` is, given where the roots are."""
+    """Return the local path of `ref`."""
     name, rest = split(ref)
     if name is None:
         return ref
@@ -53,7 +53,7 @@ def locate(ref: str, roots: Roots) -> str:
 
 
 def to_ref(path: str, roots: Roots) -> str:
-    """The inverse of `locate`, by the deepest root that holds `path`."""
+    """Return the ref of a local path, relative to the deepest root that holds it."""
     path = tidy(path)
     for name, root in _deepest_first(roots):
         if f"{path}/".startswith(f"{root}/"):
@@ -66,12 +66,12 @@ def roots_in(text: str) -> list[str]:
 
 
 def expand(flag: str, roots: Roots) -> str:
-    """A flag with each `${root}` replaced by its folder."""
+    """Replace each `${root}` in a flag with its folder."""
     return _ROOT.sub(lambda match: _root(match[1], roots), flag)
 
 
 def contract(flag: str, roots: Roots) -> str:
-    """The inverse of `expand`."""
+    """Replace each root's folder in a flag with `${root}`."""
     for name, root in _deepest_first(roots):
         if root in flag:
             pattern = rf"(^|^-\w|[=,\"' ]){re.escape(root)}(?![^/\"',])"

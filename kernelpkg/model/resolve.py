@@ -1,4 +1,4 @@
-"""Choosing a bundle. Errors, `status` and `explain` all print the trace that this returns."""
+"""Choose a bundle. Errors, `status` and `explain` all print the trace that this returns."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from kernelpkg.model.host import Host, Target, why_not
 
 
 class Candidate(NamedTuple):
-    """A bundle on offer. `where` is its folder in a cache, or its registry."""
+    """A bundle that might be chosen. `where` is its folder in a cache, or its registry."""
 
     digest: str
     kind: str
@@ -17,7 +17,7 @@ class Candidate(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """`reason` is None for the candidate that was taken."""
+    """A candidate, and why it was rejected. `reason` is None for the one that was taken."""
 
     candidate: Candidate
     reason: str | None
@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
 
 
 class Resolution(NamedTuple):
-    """`trace` has the candidates that came closest first."""
+    """The chosen candidate, and a verdict on each, with the nearest matches first."""
 
     chosen: Candidate | None
     trace: tuple[Verdict, ...]
@@ -39,10 +39,9 @@ def resolve(
     objection: Callable[[Candidate], str | None] = lambda _candidate: None,
     locked: Collection[str] | None = None,
 ) -> Resolution:
-    """Take the best candidate that `host` can run and that nothing objects to.
+    """Choose the best candidate that runs on `host` and for which `objection` returns None.
 
-    `objection` holds the costly checks, of a bundle's inputs and bytes. It is asked best first,
-    and no more once a candidate passes. Ties go to the earlier candidate.
+    `objection` is slow, so it is called best first until one passes. Ties go to the earlier one.
     """
     runnable: list[Candidate] = []
     ruled_out: list[Verdict] = []
@@ -66,6 +65,6 @@ def resolve(
 
 
 def rank(target: Target) -> tuple[int, ...]:
-    """Lower is better: the most specific arch, then the newest CUDA."""
+    """Return a sort key, best first: the most specific arch, and then the newest CUDA."""
     major, minor = target.cuda or (0, 0)
     return *(target.arch.preference if target.arch else (1, 0)), -major, -minor

@@ -14,7 +14,7 @@ def format_size(size: float) -> str:
 
 
 def parse_size(text: str) -> int:
-    """`10G` and `10GB` count in thousands, `10Gi` and `10GiB` in 1,024s."""
+    """Read a size. `10G` and `10GB` count in thousands, `10Gi` and `10GiB` in 1,024s."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match:
         raise InputError(f"cannot read the size {text!r}", "write one such as 500MB or 20GiB")

@@ -1,4 +1,4 @@
-"""TOML as people type it: any common encoding, numbers for strings, a string for a list."""
+"""Read TOML as people type it: UTF-8 or UTF-16, numbers for strings, a string for a list."""
 
 import re
 import tomllib
@@ -13,7 +13,7 @@ Table = dict[str, Any]
 
 
 def parse_toml(data: bytes, is_secret: bool = False) -> Table:
-    """Floats keep their text, so `version = 1.10` is not version 1.1."""
+    """Parse TOML. Floats stay text, so that `version = 1.10` is not version 1.1."""
     try:
         text = webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
@@ -30,7 +30,7 @@ def parse_toml(data: bytes, is_secret: bool = False) -> Table:
 
 
 def _without_paste_marks(text: str) -> str:
-    """Text from a web page brings its code fence, and odd spaces. Strings are left as they are."""
+    """Remove the code fences and odd spaces of pasted text, except within strings and comments."""
     strings = r'"(?:[^"\\\n]|\\.)*"' r"|'[^'\n]*'|#[^\n]*"
     marks = r"^```[a-z]*[ \t]*$|[\u00a0\u2007\u202f\u3000]"
     return re.sub(f"({strings})|{marks}", lambda match: match[1] or " ", text, flags=re.M)
@@ -63,7 +63,7 @@ def nearest(word: str, valid: Collection[str]) -> str:
 
 
 def check_keys(table: Table, valid: Collection[str], where: str = "") -> None:
-    """One error for all the unknown keys."""
+    """Raise one error that lists the unknown keys."""
     if unknown := [key for key in table if key not in valid][:10]:
         raise InputError(
             f"unknown key {', '.join(map(repr, unknown))}{where}",
@@ -78,7 +78,7 @@ def text_of(value: object, key: str) -> str:
 
 
 def texts_of(value: object, key: str) -> tuple[str, ...]:
-    """A list of strings, without the empty ones. A lone value is a list of one."""
+    """Return a list's non-empty strings. A single value counts as a list of one."""
     items = value if isinstance(value, list) else [value]
     return tuple(filter(None, (text_of(item, key) for item in items)))
 

@@ -1,4 +1,4 @@
-"""A yank withdraws sources, so it holds under any label and for a build by any compiler."""
+"""Yanks. A yank withdraws sources, so it covers them under any version and any compiler."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from kernelpkg.model.identity import conflicting_files
 
 
 class Withdrawn(NamedTuple):
-    """A recipe, with every file that any of its targets read. A fix changes one of those."""
+    """Yanked sources: a recipe key, and every file that any of its targets read."""
 
     key: str
     files: Mapping[str, str]
@@ -21,7 +21,7 @@ class Withdrawn(NamedTuple):
 
 
 class Yank(NamedTuple):
-    """Withdraws what `version` labels: for `archs`, or for all if it is empty."""
+    """Withdraws the sources of `version` for `archs`, or for every arch if that is empty."""
 
     version: str
     archs: tuple[Arch, ...]
@@ -35,7 +35,7 @@ class Yank(NamedTuple):
         return f"version {self.version} was yanked{scope}: {self.reason}{origin}"
 
     def covers(self, *archs: Arch | None) -> bool:
-        """A yanked arch stands for its capability: the bundle's, or that of the GPU it runs on."""
+        """Return True if the yank applies to any of `archs`. Suffixes are ignored."""
         yanked = {arch.capability for arch in self.archs}
         return not yanked or any(arch and arch.capability in yanked for arch in archs)
 

@@ -1,4 +1,4 @@
-"""What makes a launch function and its torch fallback into one op."""
+"""Join a launch function and its torch fallback into one op."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -13,11 +13,10 @@ R = TypeVar("R")
 
 
 class Builtin(Generic[R]):
-    """A switch that the compiler sees as the one operator `kernelpkg::NAME`.
+    """A switch that `torch.compile` sees as one operator, `kernelpkg::NAME`.
 
-    The path is chosen inside the operator, so compiled code switches without being compiled again.
-    Eager calls skip the operator, which would cost more than the launch. `shapes` allocates the
-    results, and the first argument is a tensor whose device is the call's.
+    The operator picks the path, so compiled code switches with no recompile. Eager calls skip it,
+    for speed. `shapes` allocates the results. The first argument's device is the call's.
     """
 
     def __init__(

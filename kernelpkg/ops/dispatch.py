@@ -1,4 +1,4 @@
-"""Moving tokens to their experts, and the experts' outputs back."""
+"""Move tokens to their experts, and the experts' outputs back."""
 
 from typing import NamedTuple
 
@@ -36,10 +36,12 @@ class Dispatched(NamedTuple):
 
 
 def moe_dispatch(x: Tensor, experts: Tensor, num_experts: int) -> Dispatched:
-    """Copies row t of `x` once for each of `experts[t]`, into rows sorted by expert.
+    """Copy each token's row once for each of its experts, and sort the rows by expert.
 
-    A choice outside `range(num_experts)` is dropped: its row comes after the last expert's, and
-    `moe_combine` skips it.
+    Args:
+        x: (tokens, hidden), of any dtype.
+        experts: (tokens, k), int32 or int64: each token's choices, as from `moe_route`.
+        num_experts: A choice outside `range(num_experts)` is dropped, and its row comes last.
     """
     experts = as_indices("experts", experts, 2, x.device)
     tokens, k = experts.shape
@@ -52,7 +54,13 @@ def moe_dispatch(x: Tensor, experts: Tensor, num_experts: int) -> Dispatched:
 
 
 def moe_combine(y: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-    """Row t is the sum of `weights[t, j] * y[slots[t, j]]`, less the slots that are outside `y`."""
+    """Return (tokens, hidden), where row t is the sum of `weights[t, j] * y[slots[t, j]]`.
+
+    Args:
+        y: (rows, hidden), floats of 16 bits or more: the experts' outputs.
+        slots: (tokens, k), as from `moe_dispatch`. A slot outside `y` adds nothing.
+        weights: (tokens, k), as from `moe_route`.
+    """
     device = y.device
     slots = as_indices("slots", slots, 2, device)
     check_tensor("weights", weights, 2, device)
@@ -100,14 +108,14 @@ def _fast_combine(y: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
 
 
 def _vectors_per_row(rows: Tensor) -> int:
-    """0 if there are no rows, or they are not made of aligned vectors."""
+    """Return the 16-byte vectors in a row, or 0 if the rows are unaligned or there are none."""
     count, width = rows.shape
     vectors, ragged = divmod(width * rows.itemsize, VECTOR_BYTES)
     return 0 if ragged or count == 0 or rows.data_ptr() % VECTOR_BYTES else vectors
 
 
 def _move_launch(tokens: int, row_vectors: int) -> tuple[int, int]:
-    """A grid and block that give each vector of each token a thread, with few to spare."""
+    """Return a grid and block with a thread for each vector of each token, and few spare."""
     blocks_per_row = ceil_div(row_vectors, MOVE_THREADS)
     return tokens * blocks_per_row, WARP * ceil_div(row_vectors, WARP * blocks_per_row)
 

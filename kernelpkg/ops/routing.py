@@ -1,4 +1,4 @@
-"""Which experts each token goes to, and with what weight."""
+"""Choose each token's experts, and their weights."""
 
 import functools
 from typing import Any, Literal
@@ -28,11 +28,18 @@ def moe_route(
     renormalize: bool = True,
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's float32 weights and int32 experts, both (tokens, k), best expert first.
+    """Return float32 weights and int32 experts, both (tokens, k). Ties go to the lower index.
 
-    `bias` is added to the scores to choose experts, but not to weigh them. With `top_groups`, only
-    experts in that many of the `groups` can be chosen. A group counts for its best score or, given
-    a bias, for the sum of its best two. Ties go to the lower group and the lower expert.
+    Args:
+        logits: (tokens, experts).
+        k: How many experts each token gets. They are returned best first.
+        scoring: How logits become scores.
+        bias: (experts), added to the scores to choose experts, but not to weigh them.
+        groups: How many equal groups of adjacent experts there are.
+        top_groups: Choose only from this many groups; by default, all. A group is ranked by its
+            best score or, with a bias, by the sum of its best two.
+        renormalize: Divide each token's weights by their sum.
+        scale: Then multiply them by this.
     """
     if logits.ndim != 2:
         raise InputError(f"logits must be (tokens, experts), not of shape {tuple(logits.shape)}")

@@ -42,12 +42,17 @@ def sparse_metadata(
     page_size: int | None = None,
     group_size: int = MAX_GROUP_SIZE,
 ) -> SparseMetadata:
-    """Merges the blocks that adjacent queries selected, so that attention loads each only once.
+    """Merge the blocks that adjacent queries selected, so that attention loads each only once.
 
-    `selected[t]` lists logical blocks for query t. Request r owns the queries from
-    `query_offsets[r]` to `query_offsets[r + 1]`, which are the last of its `seq_lens[r]` tokens.
-    Its pages are `page_table[r]`. Negative entries and blocks after the query are ignored. A query
-    whose own block is only partly filled always uses it.
+    Args:
+        selected: (queries, n): each query's logical blocks. Negative and later blocks are ignored.
+            A query whose own block is only partly filled always uses that block too.
+        query_offsets: (requests + 1): where each request's queries start, and the last one's end.
+        seq_lens: (requests): each request's tokens, of which its queries are the last.
+        page_table: (requests, pages): each request's physical pages.
+        block_size: The tokens in a block.
+        page_size: The tokens in a page: a multiple of `block_size`, and by default the same.
+        group_size: The most queries in a group, from 1 to 8.
     """
     device = selected.device
     selected = as_indices("selected", selected, 2, device)

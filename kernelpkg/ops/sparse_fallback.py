@@ -10,7 +10,7 @@ Tables = tuple[Tensor, Tensor, Tensor]
 
 
 def most_groups(tokens: int, requests: int, group_size: int) -> int:
-    """No way of sharing the tokens among the requests makes more groups than this."""
+    """Return the most groups that any split of the tokens among the requests can make."""
     return min(tokens, (tokens + requests * (group_size - 1)) // group_size)
 
 
@@ -57,7 +57,7 @@ def sparse_metadata(
 def _groups(
     query_offsets: Tensor, seq_lens: Tensor, tokens: int, group_size: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each group's request, first query, number of queries, and the tokens that its first sees."""
+    """Return each group's request, first query, query count, and tokens its first query sees."""
     requests = seq_lens.shape[0]
     offsets = query_offsets.clamp(0, tokens)
     sizes = (offsets.diff().clamp_min(0) + group_size - 1) // group_size

@@ -38,7 +38,7 @@ def check_tensor(name: str, tensor: Tensor, dims: int, device: torch.device) -> 
 
 
 def as_indices(name: str, tensor: Tensor, dims: int, device: torch.device) -> Tensor:
-    """The tensor as contiguous int32. A number too large for that stays out of range."""
+    """Return a tensor as contiguous int32. A number too large for that stays out of range."""
     check_tensor(name, tensor, dims, device)
     if tensor.dtype is torch.int32:
         return tensor.contiguous()

@@ -16,10 +16,12 @@ _tuned: dict[tuple[int, Shape], Variant] = {}  # by device and shape
 
 
 def top_k(x: Tensor, k: int, sorted: bool = True) -> tuple[Tensor, Tensor]:
-    """The k largest numbers along the last dimension, best first, and their int64 indices.
+    """Return the k largest numbers along the last dimension, best first, and their int64 indices.
 
-    NaN is the largest number, the two zeros are equal, and ties go to the lower index. Sorting
-    costs so little that the result is the same when `sorted` is false.
+    Args:
+        x: Any tensor. NaN is the largest number, 0 equals -0, and ties go to the lower index.
+        k: How many to take, from 0 to `x.shape[-1]`.
+        sorted: Accepted as in `torch.topk`. Sorting costs so little that it is always done.
     """
     if x.ndim == 0 or not 0 <= k <= x.shape[-1]:
         raise InputError(f"cannot take the top {k} of a tensor of shape {tuple(x.shape)}")
@@ -30,7 +32,7 @@ def top_k(x: Tensor, k: int, sorted: bool = True) -> tuple[Tensor, Tensor]:
 
 
 def launch(x: Tensor, k: int, variant: Variant | None = None) -> tuple[Tensor, Tensor]:
-    """The fast path: by default, with the tuned variant or else the one that the rule picks."""
+    """Run the kernel with `variant`, or else the tuned variant, or else the default one."""
     if x.ndim != 2:
         values, indices = launch(x.reshape(x.shape[:-1].numel(), x.shape[-1]), k, variant)
         return values.view(*x.shape[:-1], k), indices.view(*x.shape[:-1], k)

@@ -27,7 +27,7 @@ def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def best_columns(x: Tensor, k: int) -> Tensor:
-    """The columns of each row's k largest numbers, best first."""
+    """Return the columns of each row's k largest numbers, best first."""
     if x.is_floating_point():  # a radix sort would put a NaN with its sign bit set last
         x = x.nan_to_num(math.nan, math.inf, -math.inf)
     if x.is_cuda or x.shape[-1] <= SORTED_WHOLE or x.dtype not in FORMAT_NAMES:
@@ -39,7 +39,7 @@ def best_columns(x: Tensor, k: int) -> Tensor:
 
 
 def _candidates(x: Tensor, k: int, segment: int) -> Tensor:
-    """In ascending order, the columns of the k segments with the largest maxima and of the rest."""
+    """Return, sorted, the columns of the k segments with the largest maxima and of the tail."""
     columns = x.shape[-1]
     whole = columns - columns % segment
     maxima = torch.unflatten(x[..., :whole], -1, (whole // segment, segment)).amax(-1)

@@ -1,4 +1,4 @@
-"""How a top-k is launched: pure rules, in step with manifests/topk/topk.cu."""
+"""The rules for launching top-k. They must match manifests/topk/topk.cu."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
     @property
     def vectors(self) -> int:
-        """In a row."""
+        """Return the number of 16-byte vectors in a row."""
         return self.columns * self.dtype.itemsize // VECTOR_BYTES
 
 
@@ -52,14 +52,14 @@ def supported(dtype: torch.dtype, columns: int, k: int) -> bool:
 
 
 def variants(gpu: Gpu, shape: Shape) -> list[Variant]:
-    """Those worth timing, the default first."""
+    """Return the variants that are worth timing, the default first."""
     blocks = (1, *CLUSTERS) if gpu.has_clusters else (1,)
     others = (Variant(b, threads) for b in blocks for threads in THREADS)
     return list(dict.fromkeys([default_variant(gpu, shape), *others]))
 
 
 def default_variant(gpu: Gpu, shape: Shape) -> Variant:
-    """Spreads few rows over the whole GPU, and packs many onto it two or more at a time."""
+    """Choose a variant: several blocks for each of few rows, or small blocks for many rows."""
     blocks = 1
     for more in CLUSTERS if gpu.has_clusters else ():
         # A cluster sits within one part of the chip, so large ones leave multiprocessors over.
@@ -72,7 +72,7 @@ def default_variant(gpu: Gpu, shape: Shape) -> Variant:
 
 
 def layout(shape: Shape, threads: int) -> Layout:
-    """Segments of about sqrt(vectors / k) vectors balance the maxima against the second read."""
+    """Lay out shared memory. Segments of sqrt(vectors / k) vectors balance the two passes."""
     balanced = ((shape.vectors // shape.k).bit_length() - 1) // 2
     fitting = next_power_of_two(ceil_div(shape.vectors, MAX_SEGMENTS)).bit_length() - 1
     shift = min(max(balanced, fitting), WARP.bit_length() - 1)

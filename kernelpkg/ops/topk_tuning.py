@@ -1,4 +1,4 @@
-"""Tuning top-k for the batch sizes that a server captures."""
+"""Tune top-k for the batch sizes that a server captures."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -27,10 +27,16 @@ def tune_top_k(
     device: int | str | torch.device | None = None,
     group: "ProcessGroup | None" = None,
 ) -> dict[int, str]:
-    """Makes `top_k` use the fastest launch for each batch size, and returns those launches.
+    """Make `top_k` use the fastest variant for each batch size, and return {size: variant}.
 
-    Times are measured once for a device and a bundle, and then read from the cache. Among several
-    ranks this is a collective. Unless every rank is on the fast path, it tunes nothing.
+    Times are cached by device and bundle. Unless every rank is on the fast path, this returns {}.
+
+    Args:
+        batch_sizes: The numbers of rows to tune for.
+        columns, k, dtype: Those of the calls to `top_k`.
+        max_batch_size: Skip the sizes above this.
+        device: The GPU. By default, the current one.
+        group: The ranks that must all make this call. By default, all ranks.
     """
     if not topk_plan.supported(dtype, columns, k):
         raise InputError(

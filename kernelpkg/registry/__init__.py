@@ -11,7 +11,7 @@ from kernelpkg.settings import Settings
 
 
 def open_registry(url: str, settings: Settings) -> Registry:
-    """Makes no request. A kind's client is imported only if that kind is used."""
+    """Open a registry, without a request. Only that kind of store's client is imported."""
     return Registry(_open_store(url, settings), settings)
 
 

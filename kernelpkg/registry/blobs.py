@@ -1,8 +1,7 @@
-"""Packing a bundle's files into blobs, and back.
+"""Pack a bundle's files into blobs, and unpack them.
 
-A blob holds no names: it is one zstd frame of files laid end to end, and the record says where each
-ends. Kernels of similar names are nearly alike, so a long window over sorted neighbours compresses
-several times better than file by file.
+A blob is one zstd frame of files laid end to end; `bundle.json` has their names and sizes. Kernels
+with similar names are nearly alike, so this compresses several times better than file by file.
 """
 
 import hashlib
@@ -33,7 +32,7 @@ Run = Sequence[tuple[str, File]]
 def pack(
     staged: Path, bundle: Bundle, version: str, output: Path
 ) -> tuple[Listing, dict[Blob, Path]]:
-    """Compress the files in `staged` into `output`. Gives the bundle's listing, and its blobs."""
+    """Compress the files in `staged` into `output`. Return the bundle's listing and its blobs."""
     (output / RECORD_NAME).write_bytes(bundle.record)
     runs = [run for part in sorted(bundle.parts, key=str) for run in _split(bundle, part)]
     jobs = [(output, [(RECORD_NAME, File(bundle.digest, len(bundle.record)))])]
@@ -58,7 +57,7 @@ def pack(
 
 
 def runs_of(listing: Listing, bundle: Bundle, parts: Parts) -> list[tuple[Blob, Run]]:
-    """The blobs that hold these parts, each with its files."""
+    """Return the blobs that hold these parts, each with its files."""
     found: list[tuple[Blob, Run]] = []
     for part in sorted(parts, key=str):
         files, done = list(bundle.files_in([part]).items()), 0

@@ -1,4 +1,4 @@
-"""Finding a module in the registries, and bringing it into the cache."""
+"""Find a module in the registries, and download it into the cache."""
 
 import threading
 from collections.abc import Collection, Iterator
@@ -20,7 +20,7 @@ from kernelpkg.model.bundle import Bundle, Parts
 from kernelpkg.model.host import Host
 from kernelpkg.model.identity import summarise
 from kernelpkg.model.index import Blob, Index, Listing
-from kernelpkg.model.lockfile import Pin
+from kernelpkg.model.lockfile import Pins
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
 from kernelpkg.model.user_toml import suggest
 from kernelpkg.model.yank import Yank
@@ -35,7 +35,7 @@ _CONNECTIONS = 4
 
 @dataclass(frozen=True)
 class View:
-    """What one registry says of one module."""
+    """One registry's index of one module, and whether it is trusted without a lock file."""
 
     index: Index
     vouched: bool
@@ -52,7 +52,7 @@ class Offer(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """One registry's answer: an offer, a reason for each bundle that it has, or a failure."""
+    """One registry's answer: an offer, a reason for rejecting each of its bundles, or an error."""
 
     registry: Registry
     offer: Offer | None = None
@@ -62,7 +62,7 @@ class Answer(NamedTuple):
 
     @property
     def reason(self) -> str:
-        """Why there is no offer."""
+        """Return why there is no offer."""
         if self.error:
             return self.error.message
         reasons = [*map(str, self.trace), *(f"a bundle is skipped: {r}" for r in self.skipped)]
@@ -70,11 +70,9 @@ class Answer(NamedTuple):
 
 
 class Downloader:
-    """With `remember` off, nothing is written: for dry runs and explanations."""
+    """Finds and downloads bundles. With `remember=False` it records no index or label."""
 
-    def __init__(
-        self, cache: Cache, settings: Settings, pins: Collection[Pin] | None, remember: bool = True
-    ) -> None:
+    def __init__(self, cache: Cache, settings: Settings, pins: Pins, remember: bool = True) -> None:
         self.registries = [open_registry(url, settings) for url in settings.registry]
         self._cache = cache
         self._pins = pins
@@ -86,7 +84,7 @@ class Downloader:
         self._connections = threading.Semaphore(_CONNECTIONS)
 
     def ask(self, wanted: Wanted, host: Host) -> Iterator[Answer]:
-        """The registries in order. A later one is not asked until its answer is wanted."""
+        """Yield each registry's answer, in order. A registry is asked only when its turn comes."""
         for registry in self.registries:
             try:
                 yield self._ask(registry, wanted, host)
@@ -111,13 +109,13 @@ class Downloader:
         return ""
 
     def yanks(self, name: str) -> list[Yank]:
-        """What has just been read, and for other registries, what the cache remembers."""
+        """Return a module's yanks: from the indexes just read, and else as last seen."""
         fresh = {url: v for (url, n), v in list(self._views.items()) if v and n == name}
         remembered = index_state.yanks(self._cache, name, except_at=fresh)
         return [*(yank for view in fresh.values() for yank in view.index.yanks), *remembered]
 
     def fetch(self, offer: Offer, parts: Parts, progress: Progress) -> tuple[Entry, bool]:
-        """The offer as an entry of the cache, and whether this call had to download it."""
+        """Return the offered bundle's cache entry, and whether this call downloaded it."""
         bundle = offer.bundle
         if entry := self._cached(bundle, parts):
             return entry, False
@@ -128,7 +126,7 @@ class Downloader:
             return entry, True
 
     def note_labels(self, offer: Offer, host: Host) -> None:
-        """This registry now says what its labels mean here. Another may serve other GPUs."""
+        """Record the bundles of the offer's versions. Keep other registries' for other GPUs."""
         if not (offer.view.vouched and self._remember):
             return
         index = offer.view.index
@@ -214,7 +212,7 @@ class Downloader:
 
 
 def _relevant(index: Index, wanted: Wanted, locked: Collection[str] | None) -> list[Listing]:
-    """The bundles that could be the one wanted, likeliest first; failing that, near misses."""
+    """Return the bundles that may match, likeliest first, or else some that explain the miss."""
     labelled = index.labelled(wanted.version)[::-1]
     if wanted.sources is None:
         return labelled if locked is None else [b for b in index.bundles if b.digest in locked]

@@ -56,9 +56,9 @@ class FolderStore:
     def swap(self, path: str, data: bytes, revision: str | None) -> bool:
         """Compare and swap by renames alone, since flock cannot be trusted on shared disks.
 
-        The lock is a folder that holds its owner's draft: renaming onto it fails unless it is
-        empty. Moving the draft out commits and unlocks in one step. Deleting the draft of an owner
-        that has stopped also makes its commit fail, so passing a stale lock loses nothing.
+        The lock is a folder with its owner's draft in it; a rename onto it fails unless it is
+        empty. Moving the draft out both commits and unlocks. A stale lock is broken by deleting
+        the draft, which also makes its owner's commit fail.
         """
         target = self._root / path
         lock = target.with_name(f".{target.name}.lock")

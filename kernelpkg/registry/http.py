@@ -68,7 +68,7 @@ class HttpStore:
 
 
 class Client:
-    """GET with ranges. requests drops the credential when a redirect leaves its host."""
+    """Makes GET requests. requests drops the credential on a redirect to another host."""
 
     def __init__(self, auth: AuthBase | None, settings: Settings, login_hint: str) -> None:
         self._session = requests.Session()
@@ -92,7 +92,7 @@ class Client:
             )
 
         try:
-            with within(self._timeout, get) as response:  # headers can drip, and DNS can hang
+            with within(self._timeout, get) as response:  # DNS and slow headers can hang
                 self._check(response, path)
                 skip = 0 if response.status_code == 206 else start  # not every server has ranges
                 while chunk := response.raw.read1(store.CHUNK, decode_content=True):
@@ -124,7 +124,7 @@ class Client:
 
 
 def _cause(error: BaseException) -> str:
-    """The innermost error. The outer ones quote the URL, which may hold a credential."""
+    """Describe the innermost error. The outer ones quote the URL, which may hold a credential."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     if isinstance(error, TimeoutError):

@@ -18,7 +18,7 @@ _CONFLICTS = (409, 412)
 
 
 class HubStore:
-    """Reads go through our own HTTP client, for its limits and to keep no second cache."""
+    """Reads go through `http.Client`, to have its limits and to avoid the Hub's own cache."""
 
     remote = True
 
@@ -48,7 +48,7 @@ class HubStore:
             raise TransientError("another commit is in progress", "try again")
 
     def revision(self, path: str) -> str | None:
-        """The repository's head: the Hub compares whole commits, not files."""
+        """Return the head commit, because the Hub compares commits and not files."""
         with _translated():
             self._create()
             return self._api.repo_info(self._repo, repo_type=self._type, revision=self._branch).sha
@@ -57,7 +57,7 @@ class HubStore:
         return self._commit({path: data}, f"Update {path}", revision)
 
     def _create(self) -> None:
-        """A new repository is private, until its owner decides otherwise."""
+        """Create the repository, as a private one, and the branch, if they are missing."""
         if self._exists:
             return
         try:

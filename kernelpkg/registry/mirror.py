@@ -1,12 +1,11 @@
-"""Copying bundles from one registry to another, byte for byte."""
+"""Copy bundles from one registry to another, byte for byte."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from kernelpkg import log
 from kernelpkg.errors import MissError
 from kernelpkg.model.index import Blob, Index, Listing
-from kernelpkg.model.lockfile import Pin
+from kernelpkg.model.lockfile import Pins
 from kernelpkg.registry.reader import Progress, Registry, Track
 from kernelpkg.registry.trust import Envelope
 from kernelpkg.registry.writer import Writer
@@ -14,19 +13,14 @@ from kernelpkg.threads import in_parallel
 
 
 def mirror_module(
-    source: Registry,
-    writer: Writer,
-    name: str,
-    pins: Collection[Pin] | None,
-    work: Path,
-    track: Track,
+    source: Registry, writer: Writer, name: str, pins: Pins, work: Path, track: Track
 ) -> list[tuple[Listing, bool]]:
-    """Copy a module's bundles, or just those pinned. Gives each, and whether it was copied."""
+    """Copy a module's bundles, or only those pinned. Return each, and whether it was copied."""
     envelope = source.envelope(name)
     theirs = _selection(source, name, envelope, pins)
     current = writer.current(name)
     before = current.index if current else Index(name)
-    # A copy that bears the source's signatures holds no yank of its own, so an undo may reach it.
+    # A mirror with the source's signatures has no yanks of its own, so it follows an undo.
     is_copy = (
         envelope is not None
         and current is not None
@@ -47,7 +41,7 @@ def mirror_module(
             index = index if yank in index.yanks else index.with_yank(yank)
         return index
 
-    after = merge(before)  # a refusal comes before any copying
+    after = merge(before)  # raises for a version in use, before anything is copied
     for yank in before.yanks:
         if yank.version in theirs.versions and yank not in theirs.yanks:
             fate = "kept, until `kernelpkg yank --undo`" if yank in after.yanks else "dropped"
@@ -62,10 +56,8 @@ def mirror_module(
     return copied
 
 
-def _selection(
-    source: Registry, name: str, envelope: Envelope | None, pins: Collection[Pin] | None
-) -> Index:
-    """What to copy. Where only the lock file vouches, the labels are its own, and nothing more."""
+def _selection(source: Registry, name: str, envelope: Envelope | None, pins: Pins) -> Index:
+    """Return the index to copy. From an untrusted one, take only the lock file's versions."""
     index = envelope.index if envelope else Index(name)
     vouched = envelope is not None and source.is_vouched(envelope, locked=pins is not None)
     for reason in index.skipped:

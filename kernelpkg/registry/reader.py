@@ -1,4 +1,4 @@
-"""Reading a registry. Whatever this returns has been checked against what vouches for it."""
+"""Read a registry, and check what is read against its signatures and hashes."""
 
 import hashlib
 import io
@@ -23,7 +23,7 @@ from kernelpkg.settings import Settings
 Progress = Callable[[int], None]  # is told of each number of bytes received
 Track = Callable[[str, int], Progress]  # starts to show a transfer, given its label and size
 
-_DAMAGED = "the registry or a proxy before it is at fault: publish again, or use another registry"
+_DAMAGED = "the registry or a proxy is at fault: publish again, or use another registry"
 
 
 class Registry:
@@ -36,27 +36,26 @@ class Registry:
         self._outage: TransientError | None = None
 
     def index(self, name: str) -> Index | None:
-        """None if nothing was published under this name."""
+        """Return a module's trusted index, or None if the module is not published."""
         envelope = self.envelope(name)
         if envelope:
             self.is_vouched(envelope)
         return envelope.index if envelope else None
 
     def envelope(self, name: str) -> Envelope | None:
-        """An index that is not yet trusted."""
+        """Return a module's index with its signatures, which are not yet checked."""
         data = self.read(store.index_path(name))
         with self.in_use():
             return None if data is None else trust.open_envelope(data, name)
 
     def is_vouched(self, envelope: Envelope, locked: bool = False) -> bool:
+        keys = self.settings.trusted_keys
+        lenient = self.settings.allow_unsigned or not self.store.remote
         with self.in_use():
-            lenient = self.settings.allow_unsigned or not self.store.remote
-            return trust.is_vouched(
-                envelope, self.settings.trusted_keys, unsigned_is_fine=lenient, locked=locked
-            )
+            return trust.is_vouched(envelope, keys, unsigned_is_fine=lenient, locked=locked)
 
     def names(self) -> list[str]:
-        """Every module's name. Resolving never needs this, and nothing signs it."""
+        """Return every module's name, from the unsigned catalog. No download needs it."""
 
         def read(document: Json) -> list[str]:
             return list(map(names.check_name, codec.expect_list(document["modules"], str)))
@@ -87,7 +86,7 @@ class Registry:
         return bundle
 
     def holds(self, listing: Listing) -> bool:
-        """Whether a bundle's blobs are whole. Of a remote one, only the length is checked."""
+        """Return True if a bundle's blobs are intact. A remote blob is checked only by length."""
 
         def is_whole(blob: Blob) -> bool:
             path, patience = store.blob_path(blob), self.settings.timeout
@@ -108,7 +107,7 @@ class Registry:
 
     @contextmanager
     def download(self, blob: Blob, path: Path, progress: Progress) -> Iterator[BinaryIO]:
-        """A verified blob, in the file at `path`. What that file holds already is not fetched.
+        """Download a blob into `path`, resuming a partial file, and yield it open and verified.
 
         Two processes may share the file: they write the same bytes at the same offsets.
         """
@@ -125,7 +124,7 @@ class Registry:
             yield file
 
     def read(self, path: str) -> bytes | None:
-        """A small file that may change, so a retry starts it again."""
+        """Return a small file, or None if it is missing. It may change, so a retry starts over."""
 
         def attempt() -> bytes:
             data = bytearray()
@@ -148,7 +147,7 @@ class Registry:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Name this registry in errors. One that has exhausted its retries is not asked again."""
+        """Name this registry in the block's errors. Fail at once if it has used up its retries."""
         try:
             if self.store.remote and self.settings.offline:
                 raise RegistryError("KERNELPKG_OFFLINE is set", "unset it, or use a local folder")
@@ -166,7 +165,7 @@ class Registry:
             raise named from None
 
     def _receive(self, blob: Blob, file: BinaryIO, progress: Progress) -> None:
-        """Complete `file`, and leave it at its start. If it is wrong, it is left empty."""
+        """Download the rest of a blob into `file` and rewind it. Empty it if its hash is wrong."""
         path = store.blob_path(blob)
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]

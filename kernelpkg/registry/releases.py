@@ -43,10 +43,8 @@ def pins_of(spec: Spec, gpus: Sequence[Arch], downloader: Downloader) -> list[Pi
             message = f"{registry.url} has no bundle of {spec}{scope} that is not yanked"
             raise MissError(message, "publish one, or lock another version")
         return pins
-    scope = " for those archs" if gpus else ""
-    raise MissError(
-        f"no registry has a bundle of {spec}{scope}", downloader.suggest(wanted) or hint
-    )
+    message = f"no registry has a bundle of {spec}{' for those archs' if gpus else ''}"
+    raise MissError(message, downloader.suggest(wanted) or hint)
 
 
 def apply_yank(writer: Writer, name: str, yank: Yank, undo: bool) -> None:

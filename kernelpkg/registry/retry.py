@@ -1,4 +1,4 @@
-"""Bounded patience with a registry: retries, resumption, and a floor on speed."""
+"""Retries, resumed downloads and a minimum speed. `patience` is KERNELPKG_TIMEOUT."""
 
 import random
 import time
@@ -18,15 +18,11 @@ _SLOWEST = 1024  # bytes a second, over a span of the time-out
 
 class Backoff:
     def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self.reset()
-
-    def reset(self) -> None:
         self._failures = 0
-        self._deadline = time.monotonic() + 2 * self._patience
+        self._deadline = time.monotonic() + 2 * patience
 
     def pause(self, error: TransientError) -> None:
-        """Sleep before the next try, or raise `error` if there is to be none."""
+        """Sleep before the next try, or raise `error` if no try is left."""
         self._failures += 1
         delay = max(error.retry_after, 0.1 * 2**self._failures * random.uniform(0.75, 1.25))
         if self._failures == _TRIES or time.monotonic() + delay > self._deadline:
@@ -45,7 +41,7 @@ def retrying(call: Callable[[], T], patience: float) -> T:
 
 
 def resuming(store: Store, path: str, start: int, patience: float) -> Chunks:
-    """The bytes of a file that never changes. A broken connection goes on from its last byte."""
+    """Yield the bytes of an immutable file, resuming after each dropped connection."""
     backoff = Backoff(patience)
     resumes = 0
     while True:
@@ -58,13 +54,13 @@ def resuming(store: Store, path: str, start: int, patience: float) -> Chunks:
         except TransientError as error:
             if start > began and resumes < _RESUMES and not isinstance(error, _TooSlowError):
                 resumes += 1
-                backoff.reset()
+                backoff = Backoff(patience)
             else:
                 backoff.pause(error)
 
 
 def read_with_min_speed(store: Store, path: str, start: int, patience: float) -> Chunks:
-    """One try at a file. A drip never trips a socket's time-out, so it is caught here."""
+    """Read a file once. Raise if a remote store sends under 1 KiB/s: no socket would time out."""
     log.debug("reading %s/%s", store.url, path)
     since, received = time.monotonic(), 0
     with closing(store.read(path, start)) as chunks:

@@ -18,7 +18,7 @@ try:
 except ImportError:
     raise HostError("S3 registries need boto3", "install kernelpkg's s3 extra") from None
 
-_CHUNK = 64 << 10  # a read blocks until it is full, so a slow transfer must not hide in a big one
+_CHUNK = 64 << 10  # small, because the speed is checked only between chunks
 _CREDENTIALS = "check the bucket's name, AWS_ENDPOINT_URL and the AWS credentials"
 
 
@@ -75,7 +75,7 @@ class S3Store:
 
     @functools.cached_property
     def _s3(self) -> Any:
-        """Made on first use, because finding credentials can itself open a socket."""
+        """Make the client on first use, because finding credentials can open a socket."""
         settings = self._settings
         config = Config(
             connect_timeout=settings.timeout,

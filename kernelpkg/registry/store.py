@@ -1,4 +1,4 @@
-"""The one interface that every kind of registry implements, and the files that it holds."""
+"""The interface that every kind of registry implements, and the paths of a registry's files."""
 
 import re
 from collections.abc import Generator, Mapping
@@ -35,13 +35,13 @@ class Store(Protocol):
     remote: bool
 
     def read(self, path: str, start: int = 0) -> Chunks:
-        """A file's bytes from `start` on, as they arrive. It never retries."""
+        """Yield a file's bytes from `start` on, as they arrive. Never retry."""
 
     def put(self, files: Mapping[str, Path]) -> None:
         """Upload files that are named by their content. Each appears whole or not at all."""
 
     def revision(self, path: str) -> str | None:
-        """A token for the present state of a file, to be taken before the file is read."""
+        """Return a token for a file's current state. Take it before reading the file."""
 
     def swap(self, path: str, data: bytes, revision: str | None) -> bool:
         """Replace a file atomically, unless it has changed since `revision`."""
@@ -56,7 +56,7 @@ def blob_path(blob: Blob) -> str:
 
 
 def redact(url: str) -> str:
-    """A URL without the places where a credential can be: the user, the password and the query."""
+    """Return a URL without its user, password and query, any of which may be a credential."""
     if not url.lower().startswith("hf://"):  # there, @ introduces a revision
         url = re.sub(r"://[^?]*@", "://", url)
     return url.partition("?")[0].rstrip("/")

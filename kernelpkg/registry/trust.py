@@ -1,11 +1,11 @@
-"""Who may say what a registry holds. All the rules of trust are here, with no I/O.
+"""The rules for trusting a registry's index. There is no I/O here.
 
-An index names each bundle by the hash of its record, and a record names each file by its hash. So
-one signature over an index covers every byte that is loaded through it.
+An index has the hash of each `bundle.json`, which has the hash of each file. So one signature over
+an index covers every byte that is loaded through it. A trusted index is called *vouched for*.
 
-- Where keys are trusted and an index is signed, one of them must have signed it.
-- Otherwise an index is *vouched for* only if it is in a local folder or the user allows it.
-- An index that nothing vouches for serves only to locate the bundles of a lock file.
+- If the user trusts any keys and the index is signed, one of those keys must have signed it.
+- Otherwise an index is vouched for only if it is in a local folder or the user allows it.
+- Any other index serves only to locate the bundles of a lock file.
 - A remote index must not be older than one that was seen before.
 """
 
@@ -26,7 +26,7 @@ _CONTEXT = b"kernelpkg index\n"  # so that no other signature by the same key pa
 
 
 class TrustError(RegistryError):
-    """An index is whole, but must not be believed."""
+    """An index is well formed, but is not trusted."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Envelope:
 
     @property
     def is_understood(self) -> bool:
-        """Whether writing `index` back would keep all that a later release put there."""
+        """Return True if rewriting `index` would keep every field, even a later release's."""
         return self.message == _CONTEXT + codec.canonical(self.index.to_json())
 
 
@@ -65,7 +65,7 @@ def open_envelope(data: bytes, name: str) -> Envelope:
 def is_vouched(
     envelope: Envelope, trusted: Collection[str], *, unsigned_is_fine: bool, locked: bool = False
 ) -> bool:
-    """Raises for an index that may not be used at all."""
+    """Return True if the index is trusted, False if only a lock file may use it, or else raise."""
     what = f"the index of {envelope.index.name}"
     if trusted and envelope.signatures:
         ours = [key for key in envelope.signatures if key in trusted]
@@ -75,9 +75,7 @@ def is_vouched(
                 "if the publisher has changed keys, add the new one to KERNELPKG_TRUSTED_KEYS",
             )
         if not any(_verifies(envelope, key) for key in ours):
-            raise TrustError(
-                f"{what} was altered after it was signed", "do not use it; tell its publisher"
-            )
+            raise TrustError(f"{what} was altered after it was signed", "tell its publisher")
         return True
     if unsigned_is_fine or locked:
         return unsigned_is_fine
@@ -93,7 +91,7 @@ def is_vouched(
 
 
 def check_fresh(index: Index, newest_seen: int) -> None:
-    """An old index is validly signed too, and would bring back what was yanked."""
+    """Refuse an index older than one already seen. It is validly signed, but may lack a yank."""
     if index.serial < newest_seen:
         raise TrustError(
             f"the index of {index.name} is older than one already seen "

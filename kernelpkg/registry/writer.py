@@ -1,8 +1,9 @@
-"""Changing a registry. Blobs go first and the index last, so a reader never sees half a release."""
+"""Write to a registry. Blobs go first and the index last, so no reader sees half a release."""
 
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -30,26 +31,23 @@ class Writer:
         self._catalogued: set[str] = set()
 
     def prepare(self, create: bool = True) -> bool:
-        """Whether the registry is there. One that cannot be written fails now, before any work."""
-        try:
-            if create:
-                self._swap(store.CATALOG, lambda: None)
-            else:
-                self.registry.names()
-        except store.NoRegistryError:
-            if create:
-                raise
-            return False
-        return True
+        """Return True if the registry exists. With `create`, make it, or raise if read-only."""
+        if create:
+            self._swap(store.CATALOG, lambda: None)
+            return True
+        with suppress(store.NoRegistryError):
+            self.registry.names()
+            return True
+        return False
 
     def current(self, name: str) -> Envelope | None:
-        """A module's index, which must be trusted: signing it anew would vouch for all of it."""
+        """Return a module's index. It must be trusted, since signing it again endorses it all."""
         if (envelope := self.registry.envelope(name)) is None:
             return None
         settings = self.registry.settings
         trusted = [*settings.trusted_keys, *map(trust.public_key, self._keys)]
         if not self.registry.store.remote:
-            trusted += envelope.signatures  # who can write the folder is trusted already
+            trusted += envelope.signatures  # whoever can write the folder is trusted
         lenient = settings.allow_unsigned or not (self._keys and self.registry.store.remote)
         with self.registry.in_use():
             trust.is_vouched(envelope, trusted, unsigned_is_fine=lenient)
@@ -60,7 +58,7 @@ class Writer:
         return bool(self._keys)
 
     def check_label(self, index: Index, version: str, bundle: Bundle) -> None:
-        """A label is never rebound to other sources."""
+        """Raise if `version` is already published from other sources than `bundle`'s."""
         others = {listing.sources_id: listing for listing in index.labelled(version)}
         others.pop(bundle.sources_id, None)
         for listing in others.values():
@@ -75,9 +73,9 @@ class Writer:
     def update(
         self, name: str, change: Callable[[Index], Index], offer: Envelope | None = None
     ) -> None:
-        """Apply `change` to a module's index, again if another writer got in between.
+        """Apply `change` to a module's index, and retry if another writer changed it meanwhile.
 
-        If the result is the index that `offer` holds, it is copied with its signatures.
+        If the result equals the index in `offer`, copy that one with its signatures.
         """
         own = set(map(trust.public_key, self._keys))
 
@@ -133,7 +131,7 @@ class Writer:
             self._catalogued.add(name)
 
     def _swap(self, path: str, compose: Callable[[], bytes | None]) -> bool:
-        """Write what `compose` makes of the present state. It returns None to write nothing."""
+        """Replace a file with `compose()`, unless that is None. Return True if it was written."""
         files, patience = self.registry.store, self.registry.settings.timeout
         for round_ in range(_ROUNDS):
             with self.registry.in_use():

@@ -1,7 +1,6 @@
-"""`kernelpkg.agree()`: switching on all ranks or on none.
+"""`kernelpkg.agree()`: switch on all ranks or on none.
 
-Ranks that take different paths break ties differently, and then hang in a collective. So each rank
-loads what it has, one all-gather shares the results, and every rank applies one rule to them.
+Ranks that take different paths break ties differently, and then hang in a collective.
 """
 
 from collections.abc import Mapping
@@ -26,8 +25,11 @@ _RANKS_NAMED = 8
 def agree(group: "ProcessGroup | None" = None) -> list[str]:
     """Put each module on its fast path if every rank has loaded the same sources, else on none.
 
-    A collective: every rank of `group` calls it, between steps and outside any graph capture.
-    Returns the names of the modules that changed path on any rank, so that all can recapture.
+    Every rank must call this, between steps and outside any CUDA graph capture. It returns the
+    names of the modules that changed path on any rank, so that all can recapture their graphs.
+
+    Args:
+        group: The process group whose ranks must match. By default, all ranks.
     """
     if torch_state.capturing_stream() is not None:
         raise InputError("agree() was called in a CUDA graph capture", "call it before or after")
@@ -52,7 +54,7 @@ def agree(group: "ProcessGroup | None" = None) -> list[str]:
 
 
 def objection(name: str, offers: Mapping[int, Offer]) -> str | None:
-    """Why these ranks cannot all use a module's fast path, or None if they can."""
+    """Return why these ranks cannot all use a module's fast path, or None if they can."""
     loaded = {rank: list(dict.fromkeys(offer.get(name, []))) for rank, offer in offers.items()}
     first, reference = next(iter(loaded.items()))
     for fault, ranks in (

@@ -1,4 +1,4 @@
-"""Checking a launch against its kernel's signature. None of this needs a GPU."""
+"""Check a launch against its kernel's signature. None of this needs a GPU."""
 
 import numbers
 import operator
@@ -27,7 +27,7 @@ _HOW_TO_LAUNCH = "write kernel[grid, block](...) or kernel[grid, block, shared_b
 
 
 def packer(signature: Signature, more: str = "") -> struct.Struct:
-    """Writes each value into its slot, and refuses one that does not fit."""
+    """Return a struct that writes each value into its slot, and refuses one that does not fit."""
     codes = (TYPE_CODES[param.type] for param in signature)
     return struct.Struct("=" + "".join(f"{c}{SLOT - struct.calcsize(c)}x" for c in codes) + more)
 
@@ -47,7 +47,7 @@ def check_types(name: str, signature: Signature, arguments: Sequence[object]) ->
 
 
 def check_values(name: str, signature: Signature, arguments: Sequence[Any]) -> None:
-    """Say what is wrong with arguments that have the right types."""
+    """Raise if a number does not fit, or the tensors are not dense and on one GPU."""
     tensors = []
     for param, argument in zip(signature, arguments, strict=True):
         if isinstance(argument, Tensor):
@@ -72,12 +72,12 @@ def check_values(name: str, signature: Signature, arguments: Sequence[Any]) -> N
 
 
 def plain_values(arguments: Sequence[object]) -> list[object]:
-    """Checked arguments, with addresses in place of tensors and of None."""
+    """Return checked arguments with each tensor replaced by its address, and None by 0."""
     return [a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in arguments]
 
 
 def plain_shape(index: Any) -> Shape | None:
-    """`shape_of` at a fraction of its cost, for good tuples and ints. None for all else."""
+    """Return `shape_of(index)` quickly if it is valid and only tuples and ints, else None."""
     try:
         grid, block, shared = index if len(index) == 3 else index + (0,)  # noqa: RUF005
         a, b, c = (grid, 1, 1) if type(grid) is int else grid + _PADDING[len(grid)]
@@ -98,7 +98,7 @@ def plain_shape(index: Any) -> Shape | None:
 
 
 def shape_of(name: str, index: object) -> Shape:
-    """Read what stands between the brackets of `kernel[grid, block, shared_bytes]`."""
+    """Check and return the shape between the brackets of `kernel[grid, block, shared_bytes]`."""
     if not isinstance(index, tuple) or len(index) not in (2, 3):
         raise LaunchError(f"cannot launch {name}[{index!r}]", _HOW_TO_LAUNCH)
     grid, block, shared = (*index, 0)[:3]
@@ -130,7 +130,7 @@ def _dimensions(name: str, what: str, value: object) -> tuple[int, int, int]:
 
 
 def _unmet(param: Param, argument: object) -> str | None:
-    """What `param` needs, if `argument` is not that. NumPy's scalars count as numbers."""
+    """Return what `param` needs, or None if `argument` fits. NumPy's scalars count as numbers."""
     match param.type:
         case "ptr":
             return None if argument is None or isinstance(argument, Tensor) else "a tensor or None"

@@ -1,7 +1,6 @@
-"""The calls to the CUDA driver. Importing this starts nothing; loading a kernel starts CUDA.
+"""Calls to the CUDA driver. Importing this starts nothing; loading a kernel starts CUDA.
 
-A launch's arguments and configuration are packed into memory that is laid out beforehand, which
-spares converting a dozen Python objects each time.
+A launch is packed into prepared memory, which avoids converting a dozen Python objects each time.
 """
 
 import ctypes
@@ -79,7 +78,7 @@ class Function:
             return Frame(count, self._attributes)
 
     def launch(self, frame: Frame) -> int:
-        """Queue a packed frame, which is then idle. Returns the driver's status, 0 if good."""
+        """Queue a packed frame, and free it for reuse. Return the driver's status: 0 is success."""
         self._get_context(frame.context)
         if frame.context[0] == self._context:
             status: int = cuda.cuLaunchKernelEx(frame.config, self._handle, frame.params, 0)[0]
@@ -111,7 +110,7 @@ def _current(context: int) -> Iterator[None]:
 
 @functools.cache
 def _overlap_attribute() -> Any:
-    """Asks for programmatic dependent launch."""
+    """Return the attribute that turns on programmatic dependent launch."""
     attribute = cuda.CUlaunchAttribute()
     attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
@@ -120,13 +119,13 @@ def _overlap_attribute() -> Any:
 
 @functools.cache
 def _library(image: bytes) -> Any:
-    """Never unloaded: a CUDA graph may hold its kernels for as long as the process lives."""
+    """Load a cubin. It is never unloaded, because a CUDA graph may still hold its kernels."""
     return _call("cannot load a cubin", cuda.cuLibraryLoadData, image, None, None, 0, None, None, 0)
 
 
 @functools.cache
 def _primary_context(device: int) -> int:
-    """The context that torch uses."""
+    """Return the device's primary context, which is the one that torch uses."""
     _start()
     what = f"cannot use cuda:{device}"
     return int(_call(what, cuda.cuDevicePrimaryCtxRetain, _call(what, cuda.cuDeviceGet, device)))

@@ -1,8 +1,7 @@
-"""The short way to launch, for a call that is like one that has been checked before.
+"""A fast launch, for a call whose argument types have been checked before.
 
-Loops over the arguments, and calls that pass them on, would cost more than the driver does. So each
-signature gets a function of its own, which reads and packs its arguments by name. Whatever is new
-or wrong goes the long way, before anything is launched.
+A loop over the arguments would cost more than the driver does, so a function is generated for each
+signature. It hands any new or wrong call to the checked launch, before anything is launched.
 """
 
 import struct
@@ -60,10 +59,9 @@ def binder(
     checked_launch: Launch,
     failure: Callable[[Function, Shape, int], LaunchError],
 ) -> Callable[[Shape, bytes], Launch]:
-    """A function from a shape, and that shape as the driver takes it, to a launch.
+    """Return a function that takes a shape and its packed form, and returns a launch.
 
-    The long way fills in `known`, the types that each position has taken, and `functions`, the
-    kernel on each device.
+    `checked_launch` fills in `known`, each parameter's valid types, and `functions`, by device.
     """
     names = [f"argument{at}" for at in range(len(signature))]
     pointers = [name for name, param in zip(names, signature, strict=True) if param.type == "ptr"]

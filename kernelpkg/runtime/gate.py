@@ -1,9 +1,8 @@
-"""Whether this process may use a module's fast path. All the switches of a module share a gate.
+"""A gate says whether a module's fast path is in use. All switches of a module share one.
 
-A gate opens only once its module has loaded, and never during a graph capture. It opens by itself
-only in a process that is alone. If that process then turns out to be one of several ranks, the
-gate closes again, and from there on `agree()` alone moves it. Like an acquisition, a gate has no
-thread and no lock: it moves only within a call, and it survives a `fork`.
+It opens only after the module has loaded, and never during a graph capture. In a single process it
+opens by itself. If that process becomes one of several ranks, it closes, and only `agree()` opens
+it. It has no thread and no lock, so it changes only within a call, and it survives a `fork`.
 """
 
 import os
@@ -21,14 +20,14 @@ from kernelpkg.runtime.module import device_index
 _POLL = 0.001  # looking at a job takes tens of microseconds, too long for every call
 _ALWAYS, _NEVER = (True,), ()
 
-gates: list["Gate"] = []  # for good, so that no rank's offer depends on its garbage collector
+gates: list["Gate"] = []  # never removed, so that garbage collection cannot make ranks disagree
 
 
 class Gate:
     def __init__(
         self, name: str, source: Acquisition | KernelpkgError, auto: bool, device: int | None = None
     ) -> None:
-        """`source` is an error if acquiring failed outright. No `device` means the current one."""
+        """`source` is an error if the module cannot be had. `device` None is the current one."""
         self.name = name
         self.auto = auto
         self.is_open = False
@@ -44,11 +43,11 @@ class Gate:
     def renew(self, source: Acquisition | KernelpkgError) -> None:
         self.acquisition = source if isinstance(source, Acquisition) else None
         self.error = None if isinstance(source, Acquisition) else source
-        self._alarm: Sized = _ALWAYS  # while this is empty, the gate is settled
+        self._alarm: Sized = _ALWAYS  # while this is empty, `review` does nothing
 
     @property
     def reason(self) -> str | None:
-        """Why the gate is closed."""
+        """Return why the gate is closed, or None."""
         if self.is_open:
             return None
         if self.error or not self.acquisition:
@@ -63,7 +62,7 @@ class Gate:
 
     @torch_state.untraced
     def review(self) -> None:
-        """Called before each use. Compiled code depends on `is_open` as this leaves it."""
+        """Open or close the gate if that is due. Call this before each read of `is_open`."""
         if self._alarm:
             self._review()
 
@@ -108,7 +107,7 @@ class Gate:
         if self.acquisition and not self.acquisition.entry and time.monotonic() < self._next_poll:
             return
         on_its_own = self.auto and not torch_state.is_one_of_several()
-        # A hit is fast from its first call, wherever that is: nothing has switched.
+        # A hit may open even within a capture, since no earlier call used the fallback.
         if on_its_own and (capture is None or self._was_hit) and self.load():
             self.open()
             return
@@ -129,7 +128,7 @@ class Gate:
             self._alarm = torch_state.groups_to_come()
 
     def _serves(self, other: Acquisition) -> bool:
-        """Whether `other` asks for this gate's module, with its sources as they were loaded."""
+        """Return True if `other` is for this gate's module, and its sources have not changed."""
         if self.acquisition is None or _request(self.acquisition) != _request(other):
             return False
         sources, entry = other.spec.sources, self.acquisition.entry
@@ -137,7 +136,7 @@ class Gate:
 
 
 def gate_for(acquisition: Acquisition, auto: bool = True, device: int | None = None) -> Gate:
-    """So a switch that is made after `agree()` goes the way that its module was agreed."""
+    """Return the module's gate. It is shared, so a switch made after `agree()` follows it."""
     for gate in gates:
         is_alike = gate.auto == auto and (gate._device is None) == (device is None)
         if is_alike and gate._serves(acquisition):
@@ -166,12 +165,12 @@ def _load(acquisition: Acquisition, device: int) -> None:
 
 
 def _has_gpu() -> bool:
-    """A host that is only declared has nothing to load a cubin onto: being ready is enough."""
+    """Return True if there is a real GPU to load onto, and not only a declared one."""
     return bool(probe.visible_gpus()) or torch_state.has_started_cuda()
 
 
 def _review_after_fork() -> None:
-    """The child may be a rank, though its parent was not."""
+    """Make each gate check again. The child may be a rank, though its parent was not."""
     for gate in gates:
         gate._alarm = _ALWAYS
         gate._capture = None

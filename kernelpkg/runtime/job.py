@@ -1,10 +1,9 @@
-"""The background job: `kernelpkg prewarm`, detached, and shared by all who miss the same module.
+"""The background job: a detached `kernelpkg prewarm`, shared by all who miss the same module.
 
-A job's folder is named by its request. Each attempt is claimed by creating the next numbered file,
-which only one process can do, and that file is the attempt's heartbeat:
+ID is the hash of the request. A process claims attempt N by creating N.claim, which only one can.
 
     jobs/ID/request.json    the module, its roots and the host
-    jobs/ID/N.claim         who runs attempt N
+    jobs/ID/N.claim         who runs attempt N; it is also the heartbeat
     jobs/ID/N.generated/    a copy of generated sources, which their generator may rewrite
     jobs/ID/N.log           what it printed
     jobs/ID/N.failed        why it failed; on success, the whole folder is removed
@@ -98,7 +97,7 @@ class Job(NamedTuple):
 
 
 def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) -> Job:
-    """Never waits: for the job, for a lock or for the network."""
+    """Return the running job for this module, or start one. Never wait."""
     request = codec.encode(_request(wanted, host))
     variables = settings._replace(journal=None, tuning_folder=None).to_environment()
     toolkit = [os.environ.get(name) for name in ("CUDA_HOME", "PATH")]
@@ -123,8 +122,7 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
 
 
 def lower_session_priority() -> None:
-    """Where Linux shares the CPU between sessions ("autogroups"), a process's niceness counts only
-    within its session. A job is alone in one, so that session needs the niceness too."""
+    """Give the job's session its niceness. With Linux's autogroups, only that counts outside it."""
     if os.getsid(0) != os.getpid():
         return  # started by hand, in somebody else's session
     for _ in range(_ATTEMPTS):
@@ -163,7 +161,7 @@ def _copy_generated(job: Job, sources: Sources | None) -> None:
 
 
 def _spawn(job: Job, variables: dict[str, str]) -> None:
-    """`posix_spawn` costs the same however large the caller is."""
+    """Start the job by `posix_spawn`, whose cost does not grow with the caller's memory."""
     package_parent = str(Path(__file__).parents[2])
     path = os.pathsep.join([*map(os.path.abspath, filter(None, sys.path)), package_parent])
     pid = os.posix_spawn(
@@ -184,7 +182,7 @@ def _spawn(job: Job, variables: dict[str, str]) -> None:
 
 
 def _inheritable() -> Iterator[int]:
-    """A job that held one of its caller's pipes would keep that pipe's reader waiting."""
+    """Yield the descriptors to close. A job that held a pipe would keep its reader waiting."""
     for descriptor in map(int, list_folder("/proc/self/fd")):
         with suppress(OSError):
             if descriptor > 2 and os.get_inheritable(descriptor):
@@ -192,7 +190,7 @@ def _inheritable() -> Iterator[int]:
 
 
 def _reap() -> None:
-    """Leave no zombie."""
+    """Collect the jobs that have ended, so that none stays a zombie."""
     for pid in list(_children):
         with suppress(ChildProcessError):  # someone else reaped it, or this process is a fork
             if os.waitpid(pid, os.WNOHANG)[0] == 0:

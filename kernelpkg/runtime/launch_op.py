@@ -15,7 +15,7 @@ from torch import Tensor
 from kernelpkg.errors import LaunchError
 
 _kernels: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_in_graphs: set[object] = set()  # a graph holds only a kernel's number, so these are kept for good
+_in_graphs: set[object] = set()  # kept alive, because a graph holds only a kernel's number
 _numbers = itertools.count()
 
 
@@ -25,7 +25,7 @@ def register(kernel: object) -> int:
 
 
 def is_symbolic(value: object) -> bool:
-    """Whether a value holds what only stands for data, as under `make_fx` or a FakeTensorMode."""
+    """Return True if a value holds a fake tensor or a symbolic number, as under `make_fx`."""
     if isinstance(value, tuple | list):
         return any(map(is_symbolic, value))
     if isinstance(value, Tensor):
@@ -34,10 +34,10 @@ def is_symbolic(value: object) -> bool:
 
 
 def record(kernel: int, index: Sequence[Any], *arguments: Any) -> None:
-    """Traced by the compiler. `order` has a letter for each argument: tensor, number or null."""
+    """Add a launch to the traced graph. In `order`, t is a tensor, n a number and 0 None."""
     tensors = [a.detach() if a.requires_grad else a for a in arguments if isinstance(a, Tensor)]
     if not tensors:
-        raise LaunchError("a compiled launch needs a tensor", "the compiler would drop it as dead")
+        raise LaunchError("a compiled launch needs a tensor", "without one, the compiler drops it")
     numbers = [a for a in arguments if a is not None and not isinstance(a, Tensor)]
     order = "".join(
         ["t" if isinstance(a, Tensor) else "0" if a is None else "n" for a in arguments]
@@ -62,7 +62,7 @@ def _run(
 
 
 def _keep(kernel: int, *_arguments: object) -> None:
-    """Runs in place of a launch while a graph is traced."""
+    """Keep a traced kernel alive. This runs in place of the launch while a graph is traced."""
     _in_graphs.add(_kernels[kernel])
 
 

@@ -1,6 +1,6 @@
 """`module.kernels.NAME[grid, block](*arguments)`.
 
-The first call with each kind of arguments is checked here, in full. Later ones take the short way.
+The first call with each set of argument types is fully checked. Later ones use `fast_launch`.
 """
 
 import functools
@@ -29,7 +29,7 @@ _MOST_REMEMBERED = 256  # shapes for each kernel
 
 
 class NoSuchKernelError(LaunchError, AttributeError):
-    """An AttributeError too, so that `hasattr` works."""
+    """An unknown kernel. It is also an AttributeError, so that `hasattr` works."""
 
 
 class Kernels:
@@ -52,11 +52,10 @@ class Kernels:
 
 
 class Kernel:
-    """`kernel[grid, block]` or `kernel[grid, block, shared_bytes]` gives a function to call.
+    """One kernel. `kernel[grid, block]` or `kernel[grid, block, shared_bytes]` is its launcher.
 
-    `kernel.overlapping` is the same under programmatic dependent launch, on the GPUs that have it.
-    It may then start before the previous kernel of its stream ends, so it must call
-    `cudaGridDependencySynchronize()` before it touches memory.
+    `kernel.overlapping` uses programmatic dependent launch where the GPU has it. The kernel may
+    then start early, so it must call `cudaGridDependencySynchronize()` before it touches memory.
     """
 
     def __init__(self, acquisition: Acquisition, name: str, overlap: bool = False) -> None:
@@ -107,7 +106,7 @@ class Kernel:
         return launch
 
     def _checked(self, shape: Shape, *arguments: Any) -> None:
-        """Checks everything, and learns what the short way needs."""
+        """Launch with every check, and record the types and the function for the fast launch."""
         if is_dynamo_compiling() or launch_op.is_symbolic(arguments):
             launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
             return

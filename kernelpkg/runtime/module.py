@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Module:
-    """A module that is ready, on its way, or has failed."""
+    """A module from `get()`. Its `state` is "ready", "pending" or "failed"."""
 
     def __init__(self, acquisition: Acquisition) -> None:
         self._acquisition = acquisition
@@ -44,7 +44,10 @@ class Module:
         return self._acquisition.reason
 
     def wait(self, timeout: float | None = None) -> bool:
-        """True when the module is ready, False after `timeout` seconds; raises if it failed."""
+        """Return True once the module is ready, or False after `timeout` seconds (None: never).
+
+        Raises KernelpkgError if the module has failed.
+        """
         return self._acquisition.wait(timeout)
 
     @property
@@ -60,14 +63,14 @@ class Module:
 
     @torch_state.untraced
     def _bind_kernels(self) -> None:
-        """A cached property in effect, but one that `torch.compile` can see through."""
+        """Make `_kernels` once. `torch.compile` cannot trace a `cached_property`."""
         if self._kernels is None:
             from kernelpkg.runtime.launcher import Kernels  # brings torch and the CUDA driver
 
             self._kernels = Kernels(self._acquisition)
 
     def load(self) -> Any:
-        """A `library` module, as a `tvm_ffi.Module`."""
+        """Load a `library` module, and return it as a `tvm_ffi.Module`."""
         from kernelpkg.runtime.library import load_library  # brings tvm-ffi
 
         return load_library(self._acquisition.require())
@@ -76,10 +79,13 @@ class Module:
 def get(
     module: str | os.PathLike[str], *, device: "int | str | torch.device | None" = None
 ) -> Module:
-    """Find a module's bundle for a GPU, by default the current one.
+    """Return a `Module` at once. On a miss, a background process downloads or builds it.
 
-    Returns at once, so it is safe at import time. On a miss, a background process downloads the
-    bundle or else builds it, unless KERNELPKG_ON_MISS says otherwise.
+    KERNELPKG_ON_MISS can make a miss wait or raise instead. A bad module or setting always raises.
+
+    Args:
+        module: A built-in name, a manifest or its folder, `name==version` or `flashinfer/NAME`.
+        device: The GPU, as an index, "cuda:1" or a `torch.device`. By default, the current one.
     """
     return Module(acquire(module_text(module), device_index(device)))
 

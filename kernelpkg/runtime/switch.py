@@ -21,7 +21,7 @@ builtin_switches: list["BuiltinSwitch"] = []
 
 
 class Switch(Generic[P, R]):
-    """Call it as you would call either of its two functions."""
+    """A function from `switch()`. Call it as you would call `fast` or `fallback`."""
 
     def __init__(self, gate: Gate, fast: Callable[P, R], fallback: Callable[P, R]) -> None:
         self._gate = gate
@@ -32,7 +32,7 @@ class Switch(Generic[P, R]):
         return f"<kernelpkg.Switch {self._gate.name}: {'fast' if self.is_fast else 'fallback'}>"
 
     def __deepcopy__(self, _memo: object) -> "Switch[P, R]":
-        return self  # a copy of a model must go on hearing from `agree()`
+        return self  # so that `agree()` also reaches a copy of a model
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         gate = self._gate
@@ -42,7 +42,7 @@ class Switch(Generic[P, R]):
 
     @property
     def is_fast(self) -> bool:
-        """Whether it has moved to the fast path. Asking never moves it."""
+        """True if calls take the fast path. Reading this never switches."""
         return self._gate.is_open
 
     @property
@@ -58,10 +58,13 @@ def switch(
     fallback: Callable[P, R],
     auto: bool = True,
 ) -> Switch[P, R]:
-    """A function that calls `fallback` until `module` has loaded, and `fast` from then on.
+    """Return a function that calls `fallback` until `module` has loaded, and then `fast`.
 
-    Like `get()`, it returns at once and does not start CUDA. With `auto=False`, and among several
-    torch.distributed ranks, only `agree()` moves it.
+    Args:
+        module: What `get()` takes or returns. As there, nothing waits and CUDA is not started.
+        fast: The function that uses the module.
+        fallback: A function with the same parameters that works without the module.
+        auto: If False, only `agree()` switches. Among several ranks that is always so.
     """
     for role, path in (("fast", fast), ("fallback", fallback)):
         if not callable(path):
@@ -78,11 +81,7 @@ def switch(
 
 
 class BuiltinSwitch:
-    """The switch of a built-in op, which has a gate for each kind of GPU that it meets.
-
-    Importing an op must cost nothing, so a GPU's module is acquired when that GPU is first asked
-    about, or by `agree()`.
-    """
+    """A built-in op's switch. To keep imports cheap, it gets a GPU's module only on first use."""
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -91,7 +90,7 @@ class BuiltinSwitch:
         builtin_switches.append(self)
 
     def is_fast(self, device: int) -> bool:
-        """Decide for a call on `device`, which is `tensor.get_device()`: negative for the CPU."""
+        """Return True if a call on `device`, from `tensor.get_device()`, takes the fast path."""
         if device < 0:
             return False
         gate = self._gates.get(device) or self.gate(device)
@@ -99,7 +98,7 @@ class BuiltinSwitch:
         return gate.is_open
 
     def kernels(self, device: int) -> "Kernels":
-        """Raises if the module is not ready for `device`."""
+        """Return the module's kernels for `device`, or raise if it is not ready."""
         if device not in self._kernels:
             self._kernels[device] = self.module(device).kernels
         return self._kernels[device]
@@ -122,4 +121,4 @@ def _acquire_gate(module: str, auto: bool, device: int | None = None) -> Gate:
     except MissError as error:
         if load_settings().on_miss == "error":
             raise
-        return Gate(module, error, auto)  # it was waited for, and failed: the fallback serves
+        return Gate(module, error, auto)  # the wait ended in failure, so use the fallback

@@ -1,4 +1,4 @@
-"""Timing GPU work as a server meets it: replayed from a CUDA graph, with its inputs not in L2."""
+"""Time GPU work as a server runs it: replayed from a CUDA graph, with its inputs not in L2."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -7,8 +7,8 @@ import torch
 
 from kernelpkg.runtime.tuning_records import Device
 
-_HEATS, _FINALS = 12, 60  # rounds for all, and then for those that may be the best
-_CONTENDS = 1.1
+_HEATS, _FINALS = 12, 60  # rounds for all runs, and then for those near the best
+_CONTENDS = 1.1  # within this factor of the best is near
 _FLUSHES_OF_L2 = 4  # long enough, too, for the host to stay ahead of the GPU
 
 
@@ -18,7 +18,7 @@ def describe(device: int) -> Device:
 
 
 def time_cold(runs: Mapping[str, Callable[[], object]], device: int) -> dict[str, float]:
-    """Microseconds for each. They take turns, so that a drifting clock treats all alike."""
+    """Return each run's microseconds. The runs take turns, so clock drift affects all alike."""
     with torch.cuda.device(device):
         torch.cuda.synchronize()  # the inputs were made on another stream
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
@@ -33,7 +33,7 @@ def time_cold(runs: Mapping[str, Callable[[], object]], device: int) -> dict[str
 
 
 def _capture(run: Callable[[], object], pool: object) -> torch.cuda.CUDAGraph:
-    """Without `torch.cuda.graph`, which empties the allocator's cache each time."""
+    """Capture `run` in a graph. `torch.cuda.graph` would empty the allocator's cache each time."""
     run()
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
@@ -65,6 +65,6 @@ def _race(
 
 
 def _middle_mean(samples: Sequence[float]) -> float:
-    """As robust as the median, and finer than the tick of the GPU's clock."""
+    """Return the mean of the middle half: as robust as the median, and finer than a clock tick."""
     quarter = len(samples) // 4
     return round(statistics.fmean(sorted(samples)[quarter : len(samples) - quarter]), 3)

@@ -1,7 +1,4 @@
-"""What torch is doing in this process: ranks, graph captures and tracing.
-
-Nothing here imports torch. A process that has not imported it is doing none of these.
-"""
+"""Ask torch about ranks, graph captures and tracing, without importing it."""
 
 import os
 import sys
@@ -18,9 +15,9 @@ _C10D = "torch.distributed.distributed_c10d"
 
 
 def untraced(method: F) -> F:
-    """Make `torch.compile` run a method as it traces, and leave it out of the graph.
+    """Make `torch.compile` run a method while tracing, and leave it out of the graph.
 
-    This is `torch.compiler.assume_constant_result`, without the seconds that importing it takes.
+    This is `torch.compiler.assume_constant_result`, which takes seconds to import.
     """
     method._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return method
@@ -32,7 +29,7 @@ def has_started_cuda() -> bool:
 
 
 def capturing_stream() -> Any:
-    """This thread's current stream, if a CUDA graph is being captured on it."""
+    """Return this thread's current stream if it is capturing a CUDA graph, else None."""
     if has_started_cuda() and (cuda := sys.modules["torch"].cuda).is_current_stream_capturing():
         return cuda.current_stream()
     return None
@@ -44,7 +41,7 @@ def is_capturing(stream: Any) -> bool:
 
 
 def is_one_of_several() -> bool:
-    """Whether this process is one of several ranks, or was launched to become one."""
+    """Return True if this process is one of several ranks, or was launched to become one."""
     if distributed := _distributed():
         return bool(distributed.get_world_size() > 1)
     size = os.environ.get("WORLD_SIZE", "").strip()
@@ -52,9 +49,9 @@ def is_one_of_several() -> bool:
 
 
 def groups_to_come() -> Sized:
-    """A live view that is empty for as long as this process cannot have joined other ranks.
+    """Return a live view that stays empty until this process may have joined other ranks.
 
-    A switch looks at every call, where `torch.distributed.is_initialized()` would cost too much.
+    A switch checks it at every call, where `torch.distributed.is_initialized()` would be too slow.
     """
     world = getattr(sys.modules.get(_C10D), "_world", None)
     if _distributed():
@@ -63,7 +60,7 @@ def groups_to_come() -> Sized:
 
 
 class _UntilReplaced:
-    """A group of one may be destroyed, and a larger one made."""
+    """Empty until the default process group is replaced, perhaps by a larger one."""
 
     def __init__(self, world: Any) -> None:
         self._world = world
@@ -79,7 +76,7 @@ class _UntilImported:
 
 
 def gather(value: T, group: Any = None) -> list[T]:
-    """Every rank's value, by one collective. A process that is no rank has only its own."""
+    """Return every rank's value, by one collective. With no process group, return [value]."""
     if (distributed := _distributed()) is None:
         if is_one_of_several():
             raise InputError(
@@ -96,7 +93,7 @@ def gather(value: T, group: Any = None) -> list[T]:
 
 
 def ranks_of(group: Any = None) -> list[int]:
-    """The global rank behind each value that `gather` returns."""
+    """Return the global rank of each value that `gather` returns."""
     if (distributed := _distributed()) is None:
         return [0]
     return list(distributed.get_process_group_ranks(group or distributed.group.WORLD))

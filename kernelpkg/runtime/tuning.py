@@ -1,4 +1,4 @@
-"""Choosing the fastest way to launch a job, for each batch size that a server captures."""
+"""Choose the fastest launch variant for each bucket: a batch size that a server captures."""
 
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -14,12 +14,12 @@ from kernelpkg.runtime.tuning_records import Results, Times, TuningRecords
 Variants = Mapping[int, Sequence[str]]
 Measure = Callable[[int, Sequence[str]], Times]
 
-# Less of a gain than this may be noise, and the result must never be slower than the default.
+# A variant must beat the default by this fraction. A smaller gain may be noise.
 MARGIN = 0.01
 
 
 def capture_buckets(sizes: Iterable[int], limit: int | None = None) -> list[int]:
-    """A server's CUDA-graph batch sizes: sorted, less the repeats and those above its limit."""
+    """Return the distinct batch sizes up to `limit`, sorted."""
     if not isinstance(sizes, Iterable):
         raise InputError(f"{sizes!r} is not a list of batch sizes", "give one like [1, 2, 4, 8]")
     sizes = list(sizes)
@@ -37,11 +37,10 @@ def tune(
     device: int,
     group: Any = None,
 ) -> dict[int, str]:
-    """The best variant for each bucket of `variants`, from a record or else timed on `device`.
+    """Return each bucket's best variant, from a record or else timed on `device`.
 
-    `key` names all else that the times depend on, and `make_run(bucket, variant)` gives the
-    function to time. This is a collective. A rank that cannot tune passes None for `module`;
-    then no rank tunes, and the result is empty.
+    `key` names all else that the times depend on. `make_run(bucket, variant)` is what to time.
+    This is a collective. If any rank passes None for `module`, all tune nothing and return {}.
     """
     if torch_state.capturing_stream() is not None:
         raise InputError("cannot tune in a CUDA graph capture", "tune before capturing")
@@ -62,7 +61,7 @@ def tune(
 def tune_with(
     records: TuningRecords | None, variants: Variants, measure: Measure, group: Any = None
 ) -> dict[int, str]:
-    """`tune`, for any records and any clock."""
+    """Do what `tune` does, with the given records and timing function."""
     known = usable([*records.own(), *records.shipped()], variants) if records else {}
     lacking = torch_state.gather(sorted(variants.keys() - known) if records else None, group)
     buckets = to_measure(variants, lacking)
@@ -78,7 +77,7 @@ def tune_with(
 
 
 def usable(records: Sequence[Results], variants: Variants) -> dict[int, Times]:
-    """For each bucket, the first record's times. Times of other variants than these are stale."""
+    """Return each bucket's times from the first record that has exactly these variants."""
     return {
         bucket: times
         for results in reversed(records)
@@ -90,7 +89,7 @@ def usable(records: Sequence[Results], variants: Variants) -> dict[int, Times]:
 def to_measure(
     buckets: Iterable[int], lacking: Collection[Collection[int] | None]
 ) -> list[int] | None:
-    """Every rank times what any rank lacks, so that a job with a collective in it cannot hang."""
+    """Return the buckets that any rank lacks. All ranks time them, so no collective hangs."""
     if None in lacking:
         return None
     return sorted(set(buckets) & {bucket for own in lacking for bucket in own or ()})

@@ -1,9 +1,7 @@
-"""Measured times, kept by bundle and device:
+"""Measured times, kept in the cache at tuning/NAME/BUNDLE/MODEL/DEVICE/KEY.json.
 
-    tuning/NAME/BUNDLE/MODEL/DEVICE/KEY.json
-
-GPUs of one name differ in clocks, power limits and memory, so only the records of this very device
-are its own. Those of another device of its model count as shipped, wherever they are found.
+GPUs of one model differ in clocks, power limits and memory. So a device's *own* records are those
+measured on it, and those of another device of its model are *shipped*.
 """
 
 import math
@@ -31,7 +29,7 @@ class Device(NamedTuple):
 
 
 class TuningRecords:
-    """The records for one job, such as one shape of top-k, of one bundle on one device."""
+    """The times of one workload, such as one shape of top-k, for one bundle on one device."""
 
     def __init__(self, settings: Settings, bundle: Bundle, device: Device, key: str) -> None:
         self._cache = Cache(settings)
@@ -42,18 +40,18 @@ class TuningRecords:
         self._device, self._file = _segment(device.uuid), f"{_segment(key)}.json"
 
     def own(self) -> list[Results]:
-        """Newest layer first."""
+        """Return this device's records, from the last layer to the first."""
         return [self._read(top / self._folder / self._device / self._file) for top in self._tops()]
 
     def shipped(self) -> Iterator[Results]:
-        """Nothing, unless the user has chosen to use shipped results."""
+        """Yield the records of every device of this model, if the user has allowed them."""
         tops = [*filter(None, [self._exchange]), *self._tops()] if self._use_shipped else []
         for top in tops:
             for device in list_folder(top / self._folder):
                 yield self._read(top / self._folder / device / self._file)
 
     def save(self, measured: Results) -> None:
-        """Add to this device's record. Results that cannot be kept are still good for this run."""
+        """Add to this device's record. If it cannot be written, only warn."""
         kept = {bucket: t for results in reversed(self.own()) for bucket, t in results.items()}
         relative = self._folder / self._device / self._file
         data = self._encode({**kept, **measured})

@@ -1,7 +1,7 @@
-"""What a MODULE argument means: a built-in name, a path, `name==version` or a provided name."""
+"""Resolve a MODULE argument: a built-in name, a path, `name==version` or a provider's name."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from kernelpkg.files import list_folder, read_users_file
 from kernelpkg.model import limits, user_toml
 from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.host import Host, Target
-from kernelpkg.model.lockfile import Pin, parse_lock
+from kernelpkg.model.lockfile import Pin, Pins, parse_lock
 from kernelpkg.model.manifest import FILE_NAME
 from kernelpkg.model.names import split_pin
 from kernelpkg.sources.local import Sources, load_sources
@@ -24,7 +24,7 @@ _providers: dict[str, Provider] = {}
 
 
 class Wanted(NamedTuple):
-    """A module for one host: the one that `sources` would build or, without them, a label's."""
+    """A module for one host, identified by its `sources` or, without them, by `name==version`."""
 
     name: str
     version: str
@@ -45,7 +45,7 @@ class Wanted(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """A module as it was asked for. With neither `sources` nor `provider`, it is only a label."""
+    """A module as the user named it. With no `sources` or `provider`, it is `name==version`."""
 
     name: str
     version: str = ""
@@ -68,7 +68,7 @@ class Spec(NamedTuple):
 
 
 def register_provider(namespace: str, provider: Provider) -> None:
-    """Let an integration answer for the names that start with `namespace/`."""
+    """Make `provider` supply the sources of every name that starts with `namespace/`."""
     _providers[namespace] = provider
 
 
@@ -78,7 +78,7 @@ def is_provided(name: str) -> bool:
 
 
 def builtin_folder() -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """Return the built-in manifests' folder: in the package, or beside it in a checkout."""
     packaged = _PACKAGE / "manifests"
     return packaged if packaged.is_dir() else _PACKAGE.parent / "manifests"
 
@@ -89,7 +89,7 @@ def builtin_names() -> list[str]:
 
 
 def read_pins(lock: Path | None) -> tuple[Pin, ...] | None:
-    """The lock file's bundles, or None where no lock file is in force."""
+    """Return the lock file's bundles, or None if there is no lock file."""
     if lock is None:
         return None
     try:
@@ -98,18 +98,17 @@ def read_pins(lock: Path | None) -> tuple[Pin, ...] | None:
         raise InputError(error.message, error.hint or "write the lock file again") from None
 
 
-def find_all(texts: Sequence[str], pins: Collection[Pin] | None = None) -> list[Spec]:
-    """With no text: every module of the lock file if there is one, or else the built-in ones."""
+def find_all(texts: Sequence[str], pins: Pins = None) -> list[Spec]:
+    """Find each MODULE. With none, return the lock file's modules, or else the built-in ones."""
     if not texts and pins is not None:
         return list(dict.fromkeys(Spec(pin.name, pin.version) for pin in pins))
     specs = (spec for text in texts or builtin_names() for spec in find(text, pins))
-    return list(
-        {(s.name, s.version, s.sources and s.sources.roots["."]): s for s in specs}.values()
-    )
+    distinct = {(s.name, s.version, s.sources and s.sources.roots["."]): s for s in specs}
+    return list(distinct.values())
 
 
-def find(text: str, pins: Collection[Pin] | None = None) -> list[Spec]:
-    """A name beats a path of the same spelling; `./topk` always means the path."""
+def find(text: str, pins: Pins = None) -> list[Spec]:
+    """Return the modules that `text` names. `topk` is the built-in one, and `./topk` a path."""
     if text in builtin_names():
         return [_from_file(builtin_folder() / text / FILE_NAME)._replace(argument=text)]
     path = os.path.expanduser(text)
@@ -139,7 +138,7 @@ def _from_file(path: Path) -> Spec:
 
 
 def _manifests_in(top: str) -> list[Path]:
-    """A folder with a manifest is one module; any other is searched."""
+    """Return the manifests under `top`. The search does not go below a folder that has one."""
     found = []
     for count, (folder, subfolders, files) in enumerate(os.walk(top, followlinks=True)):
         if count == _MOST_FOLDERS:

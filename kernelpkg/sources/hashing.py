@@ -1,4 +1,4 @@
-"""Hashing files, once per file per process."""
+"""Hash files, once per file per process."""
 
 import hashlib
 import os
@@ -20,12 +20,12 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 def hash_file(path: str) -> str:
-    """The SHA-256 of a regular file, read afresh."""
+    """Read a regular file and return its SHA-256."""
     return _read(path)[1]
 
 
 def hash_source(path: str) -> str | None:
-    """Like `hash_file`, but remembered while the file is unchanged, and None if unreadable."""
+    """Return a file's SHA-256, or None if it is unreadable. Cached until the file changes."""
     try:
         if (known := _known.get(path)) and known[0] == stamp_of(os.stat(path)):
             return known[1]

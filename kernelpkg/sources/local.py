@@ -1,4 +1,4 @@
-"""A manifest, bound to the folders that hold its files here."""
+"""A manifest, together with the local folders that hold its files."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -17,10 +17,9 @@ from kernelpkg.sources.hashing import hash_source
 
 
 class Sources(NamedTuple):
-    """Make one with `load_sources` or `bind`.
+    """A module's local sources. Make one with `load_sources` or `bind`.
 
-    `digests` has the hash of each file that the manifest names, by ref. For a `files` module it
-    has each file of the folder, by its path there.
+    `digests` has each named file's hash by ref or, in a `files` module, each file's by its path.
     """
 
     manifest: Manifest
@@ -33,7 +32,7 @@ class Sources(NamedTuple):
         return refs.locate(ref, self.roots)
 
     def differences(self, inputs: Inputs) -> list[str]:
-        """How the files here differ from those that a build read. Empty means the same binary."""
+        """List how the local files differ from those that a build read. [] means they match."""
         try:
             found = self.changed_files(inputs.files)
             for absent in inputs.absent:
@@ -50,7 +49,7 @@ class Sources(NamedTuple):
         ]
 
     def _present(self, absent: Absent) -> Iterator[str]:
-        """One listing of a folder rules out most names, which is cheaper than a stat for each."""
+        """Yield the absent headers that now exist. A listing is cheaper than a stat for each."""
         by_head: dict[str, list[str]] = {}
         for name in absent.names:
             by_head.setdefault(name.partition("/")[0], []).append(name)
@@ -124,19 +123,15 @@ def _hash_named(path: str) -> str:
         return digest
     if os.path.exists(path):
         raise InputError(f"cannot read {path}", "name a regular file that this user can read")
-    siblings = list_folder(os.path.dirname(path))
-    hint = (
-        user_toml.nearest(os.path.basename(path), siblings[:50]) if siblings else "check the path"
-    )
+    siblings = list_folder(os.path.dirname(path))[:50]
+    hint = user_toml.nearest(os.path.basename(path), siblings) if siblings else "check the path"
     raise InputError(f"{path} does not exist", hint)
 
 
 def _hash_folder(manifest: Manifest, roots: Mapping[str, str]) -> dict[str, str]:
     top = refs.locate(manifest.sources[0], roots)
     if len(manifest.sources) != 1 or not os.path.isdir(top):
-        raise InputError(
-            "the sources of a files module must be one folder", 'use sources = ["files"]'
-        )
+        raise InputError("a files module's sources must be one folder", 'use sources = ["files"]')
 
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
@@ -147,5 +142,5 @@ def _hash_folder(manifest: Manifest, roots: Mapping[str, str]) -> dict[str, str]
         if len(members) > limits.BUNDLE_FILES:
             raise InputError(f"{top} holds more than the limit of {limits.BUNDLE_FILES:,} files")
     if manifest.sources[0] == "." and FILE_NAME in members:
-        members.remove(FILE_NAME)  # its label must not count as content
+        members.remove(FILE_NAME)  # so that its version is not part of the key
     return {check_member(member): _hash_named(f"{top}/{member}") for member in sorted(members)}

@@ -1,1 +1,1 @@
-"""Making modules ready: from the cache, else from a registry, else by a build."""
+"""Make modules ready: from the cache, else from a registry, else by a build."""

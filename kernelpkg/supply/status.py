@@ -1,6 +1,6 @@
-"""What became of each module on each host."""
+"""The status of each module on each host."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelpkg.cache.entry import Entry
@@ -15,7 +15,7 @@ from kernelpkg.sources.find import Wanted, find_all, read_pins
 
 
 class ModuleStatus(NamedTuple):
-    """`origin` is "cache", "registry" or "build". In a dry run, a download has no entry."""
+    """One module on one host. `origin` is "cache", "registry" or "build"."""
 
     wanted: Wanted
     host: Host
@@ -48,7 +48,7 @@ class ModuleStatus(NamedTuple):
 
 
 def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
-    """Each module on each of this machine's hosts, with nothing known of it yet."""
+    """Return an empty status for each module on each of this machine's hosts."""
     specs = find_all(modules, read_pins(settings.lock))
     hosts, flags = find_hosts(settings), _flags_of(settings)
     return [ModuleStatus(s._replace(flags=flags).on(host), host) for s in specs for host in hosts]
@@ -57,11 +57,7 @@ def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
 def _flags_of(settings: Settings) -> tuple[str, ...]:
     """Return the flags that gave these settings, without credentials, for hints to repeat."""
     unflagged = load_settings()
-    values: dict[str, Iterable[object]] = {
-        "registry": map(redact, settings.registry),
-        "arch": settings.arch,
-        "cuda": [settings.cuda],
-        "lock": [settings.lock],
-    }
-    given = (name for name in values if getattr(settings, name) != getattr(unflagged, name))
-    return tuple(f"--{name}={value}" for name in given for value in values[name])
+    shown = settings._replace(registry=tuple(map(redact, settings.registry))).to_environment()
+    names = ("registry", "arch", "cuda", "lock")
+    given = (name for name in names if getattr(settings, name) != getattr(unflagged, name))
+    return tuple(f"--{name}={shown['KERNELPKG_' + name.upper()]}" for name in given)

@@ -1,4 +1,4 @@
-"""Making modules ready: from the cache, else from a registry, else by building them."""
+"""Download or build the modules that the cache lacks."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,12 +28,14 @@ from kernelpkg.threads import in_parallel
 
 _MODULES_AT_ONCE = 8
 
+Wants = Sequence[tuple[Sources, Host]]
+Built = list[Entry | KernelpkgError]
 # Builds each module for its host. The flag says whether to retry a remembered compile error.
-Builder = Callable[[Sequence[tuple[Sources, Host]], bool], list[Entry | KernelpkgError]]
+Builder = Callable[[Wants, bool], Built]
 
 
 class Supplier:
-    """`download` and `build` each take statuses, and return them a step further on."""
+    """Downloads or builds missing modules, and returns their status. A dry run writes nothing."""
 
     def __init__(
         self,
@@ -62,7 +64,7 @@ class Supplier:
     def build(
         self, statuses: Sequence[ModuleStatus], retry_failed: bool = True
     ) -> list[ModuleStatus]:
-        """Compile what is still missing, where that is allowed."""
+        """Compile the modules that are still missing, unless a lock file or a yank forbids it."""
         results = list(statuses)
         wants = {
             position: (status.wanted.sources, status.host)
@@ -114,6 +116,7 @@ class Supplier:
     def _take(
         self, status: ModuleStatus, offer: Offer, found: Lookup, gpus: list[Arch], track: Track
     ) -> ModuleStatus:
+        """Download an offered bundle, unless the cache has one that is as good."""
         bundle = offer.bundle
         if found.entry and self._is_as_good(found.entry.bundle, bundle, status):
             self._downloader.note_labels(offer, status.host)
@@ -130,7 +133,7 @@ class Supplier:
         return status._replace(downloaded=size if fetched else 0)
 
     def _is_as_good(self, cached: Bundle, offered: Bundle, status: ModuleStatus) -> bool:
-        """With sources, any build of them will do. A label means the registry's very bundle."""
+        """Return True if `cached` will do. `name==version` accepts only the offered bundle."""
         if status.wanted.sources is None:
             return cached.digest == offered.digest
         yanks = self._downloader.yanks(cached.name)
@@ -160,7 +163,7 @@ class Supplier:
         return self._yank_of(status) is None
 
     def _yank_of(self, status: ModuleStatus) -> Yank | None:
-        """A yank of these very sources: building them would bring back the same bug."""
+        """Return the yank that covers these sources, if any. A build would repeat its bug."""
         if sources := status.wanted.sources:
             for yank in self._downloader.yanks(status.wanted.name):
                 withdrawn = (item.files for item in yank.sources if item.key == sources.key)
