@@ -2,11 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import platformdirs
 
 from kernelpkg.errors import InputError
 from kernelpkg.files import read_users_file
@@ -72,11 +70,9 @@ def config_file(environ: Mapping[str, str] = os.environ) -> Path | None:
     """Find the settings file. It names trusted keys, so the current folder is not searched."""
     if named := environ.get(f"{_PREFIX}CONFIG"):
         return Path(os.path.expanduser(named))
-    users = _user_folder(platformdirs.user_config_dir)
-    for folder in (users, platformdirs.site_config_dir("kernelpkg")):
-        if folder and os.path.isfile(path := Path(folder, _FILE_NAME)):
-            return path
-    return None
+    kinds = ("user_config_dir", "site_config_dir")
+    paths = (folder / _FILE_NAME for kind in kinds if (folder := _standard_folder(kind)))
+    return next(filter(os.path.isfile, paths), None)
 
 
 def misspelt_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
@@ -92,13 +88,15 @@ def misspelt_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 
 def default_cache() -> Path | None:
-    return _user_folder(platformdirs.user_cache_dir)
+    return _standard_folder("user_cache_dir")
 
 
-def _user_folder(lookup: Callable[[str], str]) -> Path | None:
-    """Return one of the user's folders, or None if the user has no home."""
+def _standard_folder(kind: str) -> Path | None:
+    """Return one of platformdirs' folders, or None if it needs a home that this user lacks."""
+    import platformdirs  # slow to import, and not needed where variables name the folders
+
     try:
-        folder = Path(lookup("kernelpkg"))
+        folder = Path(getattr(platformdirs, kind)("kernelpkg"))
     except (KeyError, RuntimeError, OSError):
         return None
     return folder if folder.is_absolute() else None

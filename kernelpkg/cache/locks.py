@@ -8,14 +8,16 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-import filelock
+from typing import TYPE_CHECKING
 
 from kernelpkg import log
 from kernelpkg.cache import heartbeat
 from kernelpkg.cache.layers import Cache
 from kernelpkg.files import writing_to
 from kernelpkg.model import codec
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _POLL = 0.05
 _GRACE = 1.0  # seconds that a new holder has to write its id
@@ -28,6 +30,8 @@ def exclusive(cache: Cache, resource: object, what: str) -> Iterator[None]:
     Wait for as long as the holder is alive. If it stops, all its waiters move to the next lock
     of a numbered series, so that only one of them takes over.
     """
+    import filelock  # slow to import, and most commands take no lock
+
     with ExitStack() as stack:
         with writing_to(cache.writable):
             folder = cache.folder("locks")
@@ -44,11 +48,11 @@ def exclusive(cache: Cache, resource: object, what: str) -> Iterator[None]:
         yield
 
 
-def _acquire(lock: filelock.BaseFileLock, holder: Path, patience: float, what: str) -> bool:
+def _acquire(lock: "BaseFileLock", holder: Path, patience: float, what: str) -> bool:
     seen_alive = time.monotonic()
     announced = False
     while True:
-        with suppress(filelock.Timeout):
+        with suppress(TimeoutError):
             lock.acquire(timeout=0)
             return True
         if heartbeat.is_alive(holder, patience):

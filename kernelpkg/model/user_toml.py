@@ -1,11 +1,8 @@
 """Read TOML as people type it: UTF-8 or UTF-16, numbers for strings, a string for a list."""
 
 import re
-import tomllib
 from collections.abc import Collection, Iterable
 from typing import Any
-
-import webencodings
 
 from kernelpkg.errors import InputError
 
@@ -14,6 +11,10 @@ Table = dict[str, Any]
 
 def parse_toml(data: bytes, is_secret: bool = False) -> Table:
     """Parse TOML. Floats stay text, so that `version = 1.10` is not version 1.1."""
+    import tomllib  # both are slow to import, and many hits read no TOML
+
+    import webencodings
+
     try:
         text = webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:

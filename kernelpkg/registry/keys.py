@@ -21,7 +21,9 @@ def create_key(path: Path) -> Ed25519PrivateKey:
         try:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except FileExistsError:
-            raise InputError(f"{path} exists, and is not overwritten", "name a new file") from None
+            raise InputError(
+                f"{path} exists, and is never overwritten", "name a new file"
+            ) from None
         with open(descriptor, "wb") as file:
             file.write(pem)
     return key

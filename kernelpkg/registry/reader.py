@@ -74,7 +74,9 @@ class Registry:
         if listing.digest not in self._records:
             with self.in_use():
                 if max(listing.record.size, listing.record.unpacked) > limits.RECORD_BYTES:
-                    raise FormatError(f"a record is over its {limits.RECORD_BYTES >> 20} MiB limit")
+                    raise FormatError(
+                        f"a record is over the limit of {limits.RECORD_BYTES >> 20} MiB"
+                    )
                 self._receive(listing.record, archive := io.BytesIO(), lambda _size: None)
                 record = blobs.unpack_record(archive, listing.record)
                 self._records[listing.digest] = parse_bundle(record, listing.digest)

@@ -7,6 +7,7 @@ else, hangs or crashes ends the run with a non-zero status.
 """
 
 import hashlib
+import importlib
 import io
 import json
 import os
@@ -86,7 +87,15 @@ def work(seed, truth, tally):
 def main(truth, seed, kills):
     chance = random.Random(seed)
     tally = os.open(CACHE.with_name("tally"), os.O_RDWR | os.O_CREAT | os.O_APPEND)
-    cli.get_command(click.Context(cli), "prewarm")  # so that workers start with it imported
+    for command in ("prewarm", "download-kernels", "gc"):  # imported once, and not by each worker
+        cli.get_command(click.Context(cli), command)
+    for module in (
+        "kernelpkg.registry.http",
+        "kernelpkg.runtime.job",
+        "build_farm.local",
+        "filelock",
+    ):
+        importlib.import_module(module)
 
     def spawn():
         worker_seed = chance.random()
