@@ -7,10 +7,10 @@ cannot overwrite a newer yank with an older index.
 """
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import FormatError
@@ -18,7 +18,9 @@ from kernelpkg.files import list_folder, read_bounded, write_atomically, writing
 from kernelpkg.model import codec, limits
 from kernelpkg.model.codec import Json, expect
 from kernelpkg.model.names import slug
-from kernelpkg.model.yank import Yank
+
+if TYPE_CHECKING:
+    from kernelpkg.model.yank import Yank
 
 
 class _Note(NamedTuple):
@@ -32,7 +34,7 @@ def newest_serial(cache: Cache, name: str, registry: str) -> int:
     return note.serial if note else 0
 
 
-def yanks(cache: Cache, name: str, except_at: Collection[str] = ()) -> list[Yank]:
+def yanks(cache: Cache, name: str, except_at: Collection[str] = ()) -> list["Yank"]:
     """Return the remembered yanks. Raise FormatError if a file of them is damaged."""
     skipped = set(map(_id_of, except_at))
     notes = (note for note in _newest(cache, name).values() if note.registry not in skipped)
@@ -40,7 +42,7 @@ def yanks(cache: Cache, name: str, except_at: Collection[str] = ()) -> list[Yank
 
 
 def note_index(
-    cache: Cache, name: str, registry: str, serial: int, yanked: Collection[Yank], seen_before: int
+    cache: Cache, name: str, registry: str, serial: int, yanked: Sequence["Yank"], seen_before: int
 ) -> None:
     """Record an index, and delete the notes up to `seen_before`, the serial known before it."""
     file = f"{_id_of(registry)}-{serial}.{'json' if yanked else 'none'}"
@@ -58,7 +60,9 @@ def note_index(
                 note.path.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> list[Yank]:
+def _read(path: Path) -> list["Yank"]:
+    from kernelpkg.model.yank import Yank  # most hits have no yank to read
+
     def read(document: Json) -> list[Yank]:
         origin = f"seen at {expect(document['registry'], str)}, and noted in {path}"
         found = map(Yank.from_json, codec.expect_list(document["yanks"], dict))

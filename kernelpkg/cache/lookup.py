@@ -4,12 +4,11 @@ import operator
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelpkg import log
 from kernelpkg.cache import index_state
 from kernelpkg.cache.entry import DamagedError, Entry, open_entry
-from kernelpkg.cache.labels import read_label
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.errors import FormatError, MissError
 from kernelpkg.files import list_folder
@@ -19,8 +18,10 @@ from kernelpkg.model.identity import recipe_differences, summarise
 from kernelpkg.model.lockfile import Pins
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
 from kernelpkg.model.user_toml import suggest
-from kernelpkg.model.yank import Yank
 from kernelpkg.sources.find import Wanted
+
+if TYPE_CHECKING:
+    from kernelpkg.model.yank import Yank
 
 RELOCK = "publish it and write the lock file again, or go without --lock and KERNELPKG_LOCK"
 _MANY_INPUTS = 200
@@ -43,11 +44,13 @@ def look_up(
     wanted: Wanted,
     host: Host,
     pins: Pins = None,
-    yanks: Callable[[], Collection[Yank]] | None = None,
+    yanks: Callable[[], Collection["Yank"]] | None = None,
 ) -> Lookup:
     """Find the best matching, undamaged entry for `host`. `yanks` overrides the remembered ones."""
     known = pinned(wanted, pins)
     if known is None and wanted.sources is None:
+        from kernelpkg.cache.labels import read_label  # most hits do not need it
+
         label = read_label(cache, wanted.name, wanted.version)
         known = {digest: item.key for digest, item in label.items()}
     keys = [wanted.sources.key] if wanted.sources else sorted(set((known or {}).values()))
@@ -92,7 +95,7 @@ def look_up(
 
 
 def rejection_reason(
-    bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection[Yank], locked: bool
+    bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection["Yank"], locked: bool
 ) -> str | None:
     """Return why a bundle that runs on `host` is unusable: other sources, or a yank."""
     if sources := wanted.sources:

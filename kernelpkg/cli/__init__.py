@@ -1,9 +1,11 @@
 """The `kernelpkg` command: a file per subcommand, imported only when it is used."""
 
+import atexit
 import importlib
 import logging
 import signal
 import sys
+from gc import freeze, set_threshold  # the name `gc` is a subcommand's
 from typing import Any
 
 import click
@@ -100,6 +102,9 @@ class _Stderr(logging.Handler):
 
 
 def main() -> None:
+    # Garbage collection, during imports and at exit, would be a quarter of a short command's time.
+    set_threshold(50_000)
+    atexit.register(freeze)
     logger = logging.getLogger("kernelpkg")
     logger.addHandler(_Stderr())
     logger.setLevel(logging.INFO)

@@ -5,7 +5,7 @@ import click
 
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, print_table
-from kernelpkg.model.lockfile import CHANGES, compare
+from kernelpkg.registry.releases import CHANGES, compare
 from kernelpkg.sources.find import read_pins
 
 

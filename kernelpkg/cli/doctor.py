@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 @click.command("doctor")
 @options.registry
 @options.as_json
-def command(registry: tuple[str, ...], as_json: bool) -> None:
+def command(registry: options.Many, as_json: bool) -> None:
     """Check this machine: GPUs, compilers, cache and registries.
 
     \b

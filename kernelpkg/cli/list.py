@@ -7,6 +7,7 @@ from kernelpkg.cache import index_state, labels
 from kernelpkg.cache.entry import open_entry
 from kernelpkg.cache.layers import Cache, walk_entries
 from kernelpkg.cli import options
+from kernelpkg.cli.options import Many
 from kernelpkg.cli.output import finish, print_table
 from kernelpkg.errors import FormatError
 from kernelpkg.model.bundle import Bundle
@@ -57,19 +58,14 @@ def _cached(cache: Cache) -> Iterator[Json]:
         for name, path in walk_entries(layer):
             with suppress(FormatError):  # `verify` reports these
                 _, bundle, parts = open_entry(path)
-                versions = labels.versions_by_digest(cache, name).get(bundle.digest, [])
+                versions = tuple(labels.versions_by_digest(cache, name).get(bundle.digest, ()))
                 size = sum(file.size for file in bundle.files_in(parts).values())
                 yanks = [yank for yank in index_state.yanks(cache, name) if yank.names(bundle)]
                 yield _row(name, bundle, versions, size, str(path), yanks)
 
 
 def _row(
-    name: str,
-    bundle: Bundle | Listing,
-    versions: Sequence[str],
-    size: int,
-    where: str,
-    yanks: Sequence[Yank],
+    name: str, bundle: Bundle | Listing, versions: Many, size: int, where: str, yanks: list[Yank]
 ) -> Json:
     covering = (yank for yank in yanks if yank.covers(bundle.target.arch))
     return {

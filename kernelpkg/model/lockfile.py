@@ -8,8 +8,6 @@ from kernelpkg.model.codec import Json, expect
 from kernelpkg.model.host import Target
 from kernelpkg.model.user_toml import parse_toml
 
-CHANGES = ("reused", "rebuilt", "added", "dropped")
-
 _HEADER = f"# Written by `kernelpkg lock`. Do not edit.\nformat = {codec.FORMAT}\n"
 
 
@@ -50,32 +48,3 @@ def parse_lock(data: bytes, what: str = "the lock file") -> tuple[Pin, ...]:
         )
 
     return codec.decode(data, what, read, limits.LOCK_FILE_BYTES, parse_toml)
-
-
-class Change(NamedTuple):
-    """How one module changed on one target. `old` and `new` are its versions."""
-
-    change: str
-    name: str
-    target: Target
-    old: str | None
-    new: str | None
-
-
-def compare(old: Iterable[Pin], new: Iterable[Pin]) -> list[Change]:
-    cells: dict[tuple[str, Target], tuple[list[Pin], list[Pin]]] = {}
-    for side, pins in enumerate((old, new)):
-        for pin in pins:
-            cells.setdefault((pin.name, pin.target), ([], []))[side].append(pin)
-
-    def labels(pins: list[Pin]) -> str | None:
-        return ", ".join(sorted({pin.version for pin in pins})) or None
-
-    def change(before: list[Pin], after: list[Pin]) -> str:
-        if not (before and after):
-            return "added" if after else "dropped"
-        reused = {pin.digest for pin in after} <= {pin.digest for pin in before}
-        return "reused" if reused else "rebuilt"
-
-    changes = (Change(change(*pins), *cell, *map(labels, pins)) for cell, pins in cells.items())
-    return sorted(changes, key=lambda item: (item.name, str(item.target)))

@@ -14,6 +14,7 @@ from kernelpkg.registry.store import Chunks, TransientError
 from kernelpkg.settings import Settings
 
 _LOGIN = "set HF_TOKEN or run `hf auth login`"
+_NETWORK = "check the network and HF_ENDPOINT"
 _CONFLICTS = (409, 412)
 
 
@@ -105,6 +106,4 @@ def _translated() -> Iterator[None]:
     except KernelpkgError:
         raise
     except Exception as error:  # its HTTP library, and so its errors, change between releases
-        raise TransientError(
-            f"cannot reach the Hub: {type(error).__name__}", "check the network and HF_ENDPOINT"
-        ) from None
+        raise TransientError(f"cannot reach the Hub: {type(error).__name__}", _NETWORK) from None

@@ -23,6 +23,7 @@ from kernelpkg.settings import Settings
 Progress = Callable[[int], None]  # is told of each number of bytes received
 Track = Callable[[str, int], Progress]  # starts to show a transfer, given its label and size
 
+_RECORD_MIB = limits.RECORD_BYTES // limits.MIB
 _DAMAGED = "the registry or a proxy is at fault: publish again, or use another registry"
 
 
@@ -74,9 +75,7 @@ class Registry:
         if listing.digest not in self._records:
             with self.in_use():
                 if max(listing.record.size, listing.record.unpacked) > limits.RECORD_BYTES:
-                    raise FormatError(
-                        f"a record is over the limit of {limits.RECORD_BYTES >> 20} MiB"
-                    )
+                    raise FormatError(f"a record is over the limit of {_RECORD_MIB} MiB")
                 self._receive(listing.record, archive := io.BytesIO(), lambda _size: None)
                 record = blobs.unpack_record(archive, listing.record)
                 self._records[listing.digest] = parse_bundle(record, listing.digest)
@@ -142,9 +141,7 @@ class Registry:
             except NotFoundError:
                 return None
             if path != store.PAGE and data[:200].lstrip().startswith(b"<"):
-                raise FormatError(
-                    f"{path} is an HTML page", "a login page may be in the way: check credentials"
-                )
+                raise FormatError(f"{path} is an HTML page", "it may be a login: check credentials")
             return data
 
     @contextmanager

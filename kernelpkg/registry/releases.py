@@ -1,11 +1,13 @@
-"""The rules of `kernelpkg lock` and `kernelpkg yank`."""
+"""The rules of `kernelpkg lock`, `diff` and `yank`."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from kernelpkg import log
 from kernelpkg.errors import InputError, MissError
 from kernelpkg.model.arch import Arch
+from kernelpkg.model.host import Target
 from kernelpkg.model.index import Index, Listing
 from kernelpkg.model.lockfile import Pin
 from kernelpkg.model.yank import Yank
@@ -14,6 +16,7 @@ from kernelpkg.registry.reader import Registry
 from kernelpkg.registry.writer import Writer
 from kernelpkg.sources.find import Spec
 
+CHANGES = ("reused", "rebuilt", "added", "dropped")
 _ANY_ARCH = Arch(9, 0)
 
 
@@ -45,6 +48,35 @@ def pins_of(spec: Spec, gpus: Sequence[Arch], downloader: Downloader) -> list[Pi
         return pins
     message = f"no registry has a bundle of {spec}{' for those archs' if gpus else ''}"
     raise MissError(message, downloader.suggest(wanted) or hint)
+
+
+class Change(NamedTuple):
+    """How one module changed on one target. `old` and `new` are its versions."""
+
+    change: str
+    name: str
+    target: Target
+    old: str | None
+    new: str | None
+
+
+def compare(old: Iterable[Pin], new: Iterable[Pin]) -> list[Change]:
+    cells: dict[tuple[str, Target], tuple[list[Pin], list[Pin]]] = {}
+    for side, pins in enumerate((old, new)):
+        for pin in pins:
+            cells.setdefault((pin.name, pin.target), ([], []))[side].append(pin)
+
+    def labels(pins: list[Pin]) -> str | None:
+        return ", ".join(sorted({pin.version for pin in pins})) or None
+
+    def change(before: list[Pin], after: list[Pin]) -> str:
+        if not (before and after):
+            return "added" if after else "dropped"
+        reused = {pin.digest for pin in after} <= {pin.digest for pin in before}
+        return "reused" if reused else "rebuilt"
+
+    changes = (Change(change(*pins), *cell, *map(labels, pins)) for cell, pins in cells.items())
+    return sorted(changes, key=lambda item: (item.name, str(item.target)))
 
 
 def apply_yank(writer: Writer, name: str, yank: Yank, undo: bool) -> None:
