@@ -1,12 +1,10 @@
-"""Settings: a flag beats the environment, which beats `kernelpkg.toml`."""
+"""Settings. A flag overrides the environment, which overrides `kernelpkg.toml`."""
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import platformdirs
 
 from kernelpkg.errors import InputError
 from kernelpkg.files import read_users_file
@@ -45,18 +43,17 @@ class Settings(NamedTuple):
         return "Settings(...)"  # the tokens, and perhaps a registry's URL, hold secrets
 
     def to_environment(self) -> dict[str, str]:
-        """Variables that give another process these settings, whatever file it would read."""
+        """Return variables that give another process these settings, and no settings file."""
         variables = {f"{_PREFIX}CONFIG": os.devnull}
         for field, value in self._asdict().items():
             items = value if type(value) is tuple else () if value is None else (value,)
-            variables[_PREFIX + field.upper()] = (":" if field == "path" else ",").join(
-                map(str, items)
-            )
+            separator = ":" if field == "path" else ","
+            variables[_PREFIX + field.upper()] = separator.join(map(str, items))
         return variables
 
 
 def load_settings(environ: Mapping[str, str] = os.environ, **flags: Any) -> Settings:
-    """A flag or a variable that is None or empty counts as not given."""
+    """Read the file, the environment and `flags`. A value of None or "" counts as not given."""
     if flags.get("lock") == "":  # an unset shell variable must not turn locking off
         raise InputError("--lock is empty", "name the lock file")
     values = _read_file(environ)
@@ -70,26 +67,36 @@ def load_settings(environ: Mapping[str, str] = os.environ, **flags: Any) -> Sett
 
 
 def config_file(environ: Mapping[str, str] = os.environ) -> Path | None:
-    """Never one in the current folder: the file names the keys that are trusted."""
+    """Find the settings file. It names trusted keys, so the current folder is not searched."""
     if named := environ.get(f"{_PREFIX}CONFIG"):
         return Path(os.path.expanduser(named))
-    for folder in (
-        _user_folder(platformdirs.user_config_dir),
-        platformdirs.site_config_dir("kernelpkg"),
-    ):
-        if folder and os.path.isfile(path := Path(folder, _FILE_NAME)):
-            return path
-    return None
+    kinds = ("user_config_dir", "site_config_dir")
+    paths = (folder / _FILE_NAME for kind in kinds if (folder := _standard_folder(kind)))
+    return next(filter(os.path.isfile, paths), None)
+
+
+def misspelt_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """Return a warning for each KERNELPKG_* variable whose name is close to a setting's."""
+    known = [*Settings._fields, "config"]
+    return [
+        f"{name} is not a setting; did you mean {_PREFIX}{close.upper()}?"
+        for name in environ
+        if name.startswith(_PREFIX)
+        and (close := user_toml.closest(name.removeprefix(_PREFIX), known, cutoff=0.7))
+        and name != _PREFIX + close.upper()
+    ]
 
 
 def default_cache() -> Path | None:
-    return _user_folder(platformdirs.user_cache_dir)
+    return _standard_folder("user_cache_dir")
 
 
-def _user_folder(lookup: Callable[[str], str]) -> Path | None:
-    """None for a user with no home."""
+def _standard_folder(kind: str) -> Path | None:
+    """Return one of platformdirs' folders, or None if it needs a home that this user lacks."""
+    import platformdirs  # slow to import, and not needed where variables name the folders
+
     try:
-        folder = Path(lookup("kernelpkg"))
+        folder = Path(getattr(platformdirs, kind)("kernelpkg"))
     except (KeyError, RuntimeError, OSError):
         return None
     return folder if folder.is_absolute() else None
@@ -110,8 +117,11 @@ def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _parse(field: str, value: object, origin: str, base: Path) -> object:
-    """`origin` is the setting as its user spelt it; relative paths start at `base`."""
+    """Parse one setting. Errors call it `origin`, and relative paths start at `base`."""
     value = list(value) if type(value) is tuple else value
+    if field == "registry":  # a comma in a URL's user or password does not end the URL
+        texts = user_toml.texts_of(value, origin)
+        value = [re.sub(r"://[^/?\s]*@", lambda m: m[0].replace(",", "%2C"), t) for t in texts]
 
     def items(separator: str) -> list[str]:
         parts = (p for text in user_toml.texts_of(value, origin) for p in re.split(separator, text))
@@ -149,7 +159,7 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
 
 
 def _rejoined(pieces: list[str]) -> list[str]:
-    """A comma within a URL's password or query does not start another registry."""
+    """Join the pieces of each URL that was split at a comma in its password or query."""
     whole: list[str] = []
     for piece in pieces:
         last = whole[-1] if whole and "://" in whole[-1] and "://" not in piece else None

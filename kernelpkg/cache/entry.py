@@ -11,7 +11,11 @@ from kernelpkg.model.arch import parse_archs
 from kernelpkg.model.bundle import RECORD_NAME, Bundle, Parts, parse_bundle
 from kernelpkg.sources.hashing import hash_source
 
-REPAIR = "`kernelpkg prewarm` fetches or builds it again"
+REPAIR = "`kernelpkg verify --remove` deletes it, and the next use gets it again"
+
+
+class DamagedError(FormatError):
+    """An entry has changed since it was installed."""
 
 
 class Entry(NamedTuple):
@@ -20,7 +24,7 @@ class Entry(NamedTuple):
     parts: Parts
 
     def damage(self) -> str | None:
-        """What is wrong with the first bad file. An unchanged file is hashed once per process."""
+        """Return the fault of the first damaged file, or None."""
         for name, file in self.bundle.files_in(self.parts).items():
             try:
                 path = f"{self.path}/{name}"
@@ -31,7 +35,7 @@ class Entry(NamedTuple):
         return None
 
     def read(self, name: str) -> bytes:
-        """A file's content. The bytes that are returned are the bytes that were verified."""
+        """Return a file's bytes, after checking those same bytes against the recorded hash."""
         file = self.bundle.files[name]
         try:
             data = read_bounded(self.path / name, file.size)
@@ -42,13 +46,8 @@ class Entry(NamedTuple):
         return data
 
 
-def folder_name(digest: str, parts: Parts) -> str:
-    """The digest and, for a bundle that comes in parts, the archs that this folder holds."""
-    return "+".join([digest, *sorted(str(part) for part in parts if part)])
-
-
 def open_entry(path: Path) -> Entry:
-    """Read an entry's record, which must be the one that the folder and its parent name."""
+    """Read an entry's `bundle.json`, and check it against the digest and key in its path."""
     digest, *archs = path.name.split("+")
     try:
         parts = frozenset({None, *parse_archs(archs)})
@@ -56,10 +55,10 @@ def open_entry(path: Path) -> Entry:
     except InputError:
         raise codec.UnknownFormatError("the folder's name is of an unknown format") from None
     except OSError as error:
-        raise FormatError(f"damaged: cannot read {RECORD_NAME}: {error.strerror}") from None
+        raise DamagedError(f"damaged: cannot read {RECORD_NAME}: {error.strerror}") from None
     if codec.sha256(record) != digest:
-        raise FormatError(f"damaged: {RECORD_NAME} does not have its recorded hash")
+        raise DamagedError(f"damaged: {RECORD_NAME} does not have its recorded hash")
     bundle = parse_bundle(record)
     if bundle.key != path.parent.name:
-        raise FormatError("damaged: it is filed under another recipe's key")
+        raise DamagedError("damaged: it is filed under another recipe's key")
     return Entry(path, bundle, parts)

@@ -1,17 +1,16 @@
-"""The newest index that this machine has seen of each module at each registry, and its yanks.
+"""Remember the serial and the yanks of the newest index seen, for each module and registry.
 
-    seen/NAME/REGISTRY-SERIAL.none     that index had no yanks
-    seen/NAME/REGISTRY-SERIAL.json     its yanks
+    seen/NAME/REGISTRY-SERIAL.json     the index's yanks; the suffix is .none if it had none
 
-The highest serial in any layer counts. It is in the name, so a slow process that writes what it
-read a while ago cannot undo a later yank.
+The highest serial in any layer counts. The serial is in the file's name, so that a slow process
+cannot overwrite a newer yank with an older index.
 """
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import FormatError
@@ -19,7 +18,9 @@ from kernelpkg.files import list_folder, read_bounded, write_atomically, writing
 from kernelpkg.model import codec, limits
 from kernelpkg.model.codec import Json, expect
 from kernelpkg.model.names import slug
-from kernelpkg.model.yank import Yank
+
+if TYPE_CHECKING:
+    from kernelpkg.model.yank import Yank
 
 
 class _Note(NamedTuple):
@@ -33,24 +34,24 @@ def newest_serial(cache: Cache, name: str, registry: str) -> int:
     return note.serial if note else 0
 
 
-def yanks(cache: Cache, name: str, except_at: Collection[str] = ()) -> list[Yank]:
-    """Raises FormatError if a note of yanks is damaged: then nothing is known to be safe."""
+def yanks(cache: Cache, name: str, except_at: Collection[str] = ()) -> list["Yank"]:
+    """Return the remembered yanks. Raise FormatError if a file of them is damaged."""
     skipped = set(map(_id_of, except_at))
     notes = (note for note in _newest(cache, name).values() if note.registry not in skipped)
     return [yank for note in notes if note.path.suffix == ".json" for yank in _read(note.path)]
 
 
 def note_index(
-    cache: Cache, name: str, registry: str, serial: int, yanked: Collection[Yank], seen_before: int
+    cache: Cache, name: str, registry: str, serial: int, yanked: Sequence["Yank"], seen_before: int
 ) -> None:
-    """`seen_before` is the newest serial from before the read. Notes up to it are replaced."""
+    """Record an index, and delete the notes up to `seen_before`, the serial known before it."""
     file = f"{_id_of(registry)}-{serial}.{'json' if yanked else 'none'}"
     document = {"registry": registry, "yanks": [yank.to_json() for yank in yanked]}
     data = codec.encode(document) if yanked else b""
     with suppress(KeyError, OSError):
         newest = _newest(cache, name)[_id_of(registry)].path
         if newest.name == file and read_bounded(newest, len(data)) == data:
-            return  # so that a baked, read-only cache needs no writable one beside it
+            return  # so that a read-only cache needs no writable layer
     with writing_to(cache.writable):
         write_atomically(cache.writable / "seen" / slug(name) / file, data, sync=bool(data))
         for note in _notes(cache.writable, name):
@@ -59,7 +60,9 @@ def note_index(
                 note.path.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> list[Yank]:
+def _read(path: Path) -> list["Yank"]:
+    from kernelpkg.model.yank import Yank  # most hits have no yank to read
+
     def read(document: Json) -> list[Yank]:
         origin = f"seen at {expect(document['registry'], str)}, and noted in {path}"
         found = map(Yank.from_json, codec.expect_list(document["yanks"], dict))
@@ -68,10 +71,8 @@ def _read(path: Path) -> list[Yank]:
     try:
         return codec.decode(read_bounded(path, limits.INDEX_BYTES), str(path), read)
     except (OSError, FormatError):
-        raise FormatError(
-            f"it may be yanked: {path} cannot be read",
-            "`kernelpkg download-kernels` writes that file again; or delete it",
-        ) from None
+        hint = "delete that file; the next download writes it again"
+        raise FormatError(f"it may be yanked: {path} cannot be read", hint) from None
 
 
 def _newest(cache: Cache, name: str) -> dict[str, _Note]:

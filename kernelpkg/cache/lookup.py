@@ -1,27 +1,29 @@
-"""Finding a module in the cache. This reads files, and does nothing else."""
+"""Find a module in the cache. This only reads files."""
 
 import operator
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelpkg import log
 from kernelpkg.cache import index_state
-from kernelpkg.cache.entry import Entry, open_entry
-from kernelpkg.cache.labels import read_label
+from kernelpkg.cache.entry import DamagedError, Entry, open_entry
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.errors import FormatError, MissError
 from kernelpkg.files import list_folder
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Host, Target
 from kernelpkg.model.identity import recipe_differences, summarise
-from kernelpkg.model.lockfile import Pin
+from kernelpkg.model.lockfile import Pins
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
-from kernelpkg.model.yank import Yank
+from kernelpkg.model.user_toml import suggest
 from kernelpkg.sources.find import Wanted
 
-RELOCK = "publish it and run `kernelpkg lock` again, or go without --lock and KERNELPKG_LOCK"
+if TYPE_CHECKING:
+    from kernelpkg.model.yank import Yank
+
+RELOCK = "publish it and write the lock file again, or go without --lock and KERNELPKG_LOCK"
 _MANY_INPUTS = 200
 _OTHER_RECIPES = 3  # how many are compared to explain a miss
 
@@ -29,10 +31,11 @@ _OTHER_RECIPES = 3  # how many are compared to explain a miss
 class Lookup(NamedTuple):
     entry: Entry | None
     trace: tuple[Verdict, ...]
+    damaged: tuple[tuple[Path, str], ...] = ()  # each damaged entry that was met, and its fault
 
     @property
     def reason(self) -> str:
-        """Why this is a miss."""
+        """Return why the lookup missed."""
         return summarise(list(map(str, self.trace))) or "not in the cache"
 
 
@@ -40,19 +43,19 @@ def look_up(
     cache: Cache,
     wanted: Wanted,
     host: Host,
-    pins: Collection[Pin] | None = None,
-    yanks: Callable[[], Collection[Yank]] | None = None,
+    pins: Pins = None,
+    yanks: Callable[[], Collection["Yank"]] | None = None,
 ) -> Lookup:
-    """The best entry for `host` whose inputs match and whose bytes are whole.
-
-    `yanks` gives fresher ones than the cache remembers.
-    """
+    """Find the best matching, undamaged entry for `host`. `yanks` overrides the remembered ones."""
     known = pinned(wanted, pins)
     if known is None and wanted.sources is None:
+        from kernelpkg.cache.labels import read_label  # most hits do not need it
+
         label = read_label(cache, wanted.name, wanted.version)
         known = {digest: item.key for digest, item in label.items()}
     keys = [wanted.sources.key] if wanted.sources else sorted(set((known or {}).values()))
     entries, unreadable = _open_all(_folders(cache, wanted.name, keys))
+    damaged = [(at, e.message) for at, e in unreadable.items() if isinstance(e, DamagedError)]
     if wanted.sources is None:
         entries = {at: e for at, e in entries.items() if e.bundle.digest in (known or ())}
 
@@ -66,20 +69,35 @@ def look_up(
             if pins is None:
                 return error.message
             yanked = ()
-        return _first_fault(
-            entry, lambda: rejection_reason(entry.bundle, wanted, host, yanked, pins is not None)
-        )
+
+        def mismatch() -> str | None:
+            return rejection_reason(entry.bundle, wanted, host, yanked, pins is not None)
+
+        def damage() -> str | None:
+            if fault := entry.damage():
+                damaged.append((entry.path, fault))
+            return fault
+
+        if len(entry.bundle.inputs.files) < _MANY_INPUTS:
+            return mismatch() or damage()
+        from kernelpkg.threads import in_parallel  # too slow an import for a small hit
+
+        # A large library takes as long to hash as its headers do, so hash both at once.
+        return next(filter(None, in_parallel(operator.call, (mismatch, damage), 2)), None)
 
     chosen, trace = resolve(host, map(_candidate, entries.values()), objection, known)
-    if chosen:
-        return Lookup(entries[chosen.where], (*trace, *unreadable))
-    return Lookup(None, (*trace, *unreadable) or _other_recipes(cache, wanted))
+    for at, error in unreadable.items():
+        trace += (Verdict(Candidate(at.name, "", Target(), {}, str(at)), error.message),)
+    trace = trace or _other_recipes(cache, wanted)
+    for verdict in trace or ["no bundle"]:
+        log.debug("%s for %s in the cache: %s", wanted.name, host.arch, verdict)
+    return Lookup(entries[chosen.where] if chosen else None, trace, tuple(damaged))
 
 
 def rejection_reason(
-    bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection[Yank], locked: bool
+    bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection["Yank"], locked: bool
 ) -> str | None:
-    """Why a bundle that `host` can run is still not the one wanted, be it cached or published."""
+    """Return why a bundle that runs on `host` is unusable: other sources, or a yank."""
     if sources := wanted.sources:
         if bundle.key != sources.key:
             return summarise(recipe_differences(bundle.recipe, sources.recipe)) or "another recipe"
@@ -93,17 +111,20 @@ def rejection_reason(
     return None
 
 
-def pinned(wanted: Wanted, pins: Collection[Pin] | None) -> dict[str, str] | None:
-    """The key of each bundle, by digest, that the lock file allows. None without a lock file."""
+def pinned(wanted: Wanted, pins: Pins) -> dict[str, str] | None:
+    """Return {digest: key} for the module's bundles in the lock file, or None with no lock file."""
     if pins is None:
         return None
     own = [pin for pin in pins if pin.name == wanted.name]
     if not own:
-        raise MissError(f"the lock file does not cover {wanted.name}", RELOCK)
+        hint = suggest(wanted.name, {pin.name for pin in pins}) or RELOCK
+        raise MissError(f"the lock file does not cover {wanted.name}", hint)
     if wanted.sources is None:
+        label, labels = f"{wanted.name}=={wanted.version}", {f"{p.name}=={p.version}" for p in own}
+        if label not in labels:
+            hint = suggest(label, labels) or RELOCK
+            raise MissError(f"the lock file does not cover {label}", hint)
         own = [pin for pin in own if pin.version == wanted.version]
-        if not own:
-            raise MissError(f"the lock file does not cover {wanted.name}=={wanted.version}", RELOCK)
     elif wanted.sources.key not in {pin.key for pin in own}:
         raise MissError(
             f"the lock file covers {wanted.name}=={own[0].version}, and not these sources of it: "
@@ -113,29 +134,18 @@ def pinned(wanted: Wanted, pins: Collection[Pin] | None) -> dict[str, str] | Non
     return {pin.digest: pin.key for pin in own}
 
 
-def _first_fault(entry: Entry, mismatch: Callable[[], str | None]) -> str | None:
-    """A large library takes as long to hash as its headers do, so the two are done at once."""
-    if len(entry.bundle.inputs.files) < _MANY_INPUTS:
-        return mismatch() or entry.damage()
-    from kernelpkg.threads import in_parallel  # too costly an import for a small hit
-
-    return next(filter(None, in_parallel(operator.call, (mismatch, entry.damage), 2)), None)
-
-
 def _folders(cache: Cache, name: str, keys: Collection[str]) -> list[Path]:
     parents = (bundles_folder(layer, name) / key for layer in cache.layers for key in keys)
     return [parent / entry for parent in parents for entry in list_folder(parent)]
 
 
-def _open_all(folders: list[Path]) -> tuple[dict[str, Entry], list[Verdict]]:
-    entries = {}
-    unreadable = []
+def _open_all(folders: list[Path]) -> tuple[dict[str, Entry], dict[Path, FormatError]]:
+    entries, unreadable = {}, {}
     for folder in folders:
         try:
             entries[str(folder)] = open_entry(folder)
         except FormatError as error:
-            unknown = Candidate(folder.name, "", Target(), {}, str(folder))
-            unreadable.append(Verdict(unknown, error.message))
+            unreadable[folder] = error
     return entries, unreadable
 
 
@@ -145,7 +155,7 @@ def _candidate(entry: Entry) -> Candidate:
 
 
 def _other_recipes(cache: Cache, wanted: Wanted) -> tuple[Verdict, ...]:
-    """Nothing has this key, so say how the module's most recent other builds differ."""
+    """Explain a miss by how the module's latest cached builds differ from its sources."""
     if (sources := wanted.sources) is None:
         return ()
     tops = (bundles_folder(layer, wanted.name) for layer in cache.layers)

@@ -14,13 +14,12 @@ from kernelpkg.capture.session import Session, open_session
 from kernelpkg.capture.supervise import Command, supervise
 from kernelpkg.capture.verdict import UNSEEN, Report, judge
 from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError
-from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.host import Target, why_not
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Spec, read_pins
-from kernelpkg.supply.status import ModuleStatus
-from kernelpkg.supply.supply import Supply
+from kernelpkg.supply.status import ModuleStatus, on_each_host
+from kernelpkg.supply.supplier import Supplier
 
 TUNING_DECLINED = "shipped tuning results are used only with --shipped-tuning"
 
@@ -33,7 +32,7 @@ def run(
     command: Command,
     specs: Sequence[Spec],
     adapters: Sequence[CacheAdapter],
-    supply: Supply,
+    supply: Supplier,
     settings: Settings,
 ) -> Report:
     """Get the modules, seed the caches among them, run the command and judge its start."""
@@ -65,7 +64,7 @@ class _Modules:
     """The modules that `run` was given, and what became of them."""
 
     def __init__(
-        self, specs: Sequence[Spec], session: Session, supply: Supply, settings: Settings
+        self, specs: Sequence[Spec], session: Session, supply: Supplier, settings: Settings
     ) -> None:
         self.unused = {spec.name: "the command ended before it was ready" for spec in specs}
         self.recorded_keys: dict[str, list[keys.Key]] = {}
@@ -95,12 +94,13 @@ class _Modules:
     def _obtain(self) -> list[ModuleStatus]:
         """Wait for downloads. Wait for a compiler only under ON_MISS=wait."""
         settings = self._settings
-        hosts = find_hosts(settings) if self._specs else []
-        wants = [ModuleStatus(spec.on(host), host) for spec in self._specs for host in hosts]
+        if not self._specs:
+            return []
+        wants = on_each_host(self._specs, settings)
         if settings.on_miss == "error":
             found = [_from_cache(want, settings) for want in wants]
         else:
-            found = self._supply.download(wants) if wants else []
+            found = self._supply.download(wants)
         found = list(map(_with_mismatch, found))
         now = [s for s in found if settings.on_miss == "wait" or _has_local_files(s)]
         return self._supply.build(now) + [status for status in found if status not in now]

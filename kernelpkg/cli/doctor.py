@@ -23,7 +23,7 @@ _PACKAGES = ("torch", "cuda-bindings", "apache-tvm-ffi", "flashinfer-python", "t
 
 
 class Finding(NamedTuple):
-    """A "warning" limits what this machine can do. An "error" is a setting that cannot work."""
+    """A row of the report. A "warning" is a limit of this machine, an "error" a broken setting."""
 
     topic: str
     detail: str
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 @click.command("doctor")
 @options.registry
 @options.as_json
-def command(registry: tuple[str, ...], as_json: bool) -> None:
+def command(registry: options.Many, as_json: bool) -> None:
     """Check this machine: GPUs, compilers, cache and registries.
 
     \b
@@ -43,30 +43,24 @@ def command(registry: tuple[str, ...], as_json: bool) -> None:
     """
     settings = load_settings(registry=registry)
     cache = Cache(settings)
-    findings = [
-        Finding("kernelpkg", kernelpkg.__version__),
-        Finding("settings", str(config_file() or "no kernelpkg.toml")),
-    ]
+    findings = [Finding("kernelpkg", kernelpkg.__version__)]
+    findings.append(Finding("settings", str(config_file() or "no kernelpkg.toml")))
     try:
         hosts = find_hosts(settings)
         findings += (Finding("gpu", f"{h.fact('gpu') or 'declared'}: {h}") for h in hosts)
     except HostError as error:
         hosts = []
         findings.append(Finding("gpu", error.message, "warning", error.hint))
-    findings += [
-        *_software(),
-        *_compilers(cache, hosts[0] if hosts else None),
-        *_layers(cache),
-        *_sources(settings),
-    ]
-    if not as_json:
-        rows = (
-            (f.topic, f.status, f"{f.detail}; {f.hint}" if f.status == "warning" else f.detail)
-            for f in findings
-        )
-        print_table(("topic", "status", "detail"), rows)
+    findings += [*_software(), *_compilers(cache, hosts), *_layers(cache), *_sources(settings)]
+    print_table(("topic", "status", "detail"), ((f.topic, f.status, _detail(f)) for f in findings))
     errors = [KernelpkgError(f.detail, f.hint) for f in findings if f.status == "error"]
     finish({"findings": [finding._asdict() for finding in findings]}, as_json, errors)
+
+
+def _detail(finding: Finding) -> str:
+    if finding.status == "error":
+        return "see below"
+    return f"{finding.detail}; {finding.hint}" if finding.hint else finding.detail
 
 
 def _software() -> Iterator[Finding]:
@@ -76,8 +70,8 @@ def _software() -> Iterator[Finding]:
     yield Finding("packages", ", ".join(f"{name} {found}" for name, found in versions if found))
 
 
-def _compilers(cache: Cache, host: Host | None) -> Iterator[Finding]:
-    verdicts = survey(cache, host)
+def _compilers(cache: Cache, hosts: list[Host]) -> Iterator[Finding]:
+    verdicts = survey(cache, hosts[0] if hosts else None)
     for toolchain, reason in verdicts:
         detail = f"{toolchain} at {toolchain.path} ({toolchain.origin})"
         yield Finding("compiler", f"{detail}: {reason or 'chosen'}", "unused" if reason else "ok")
@@ -96,12 +90,9 @@ def _layers(cache: Cache) -> Iterator[Finding]:
         if not layer.is_dir():
             yield Finding("cache", f"{layer} is not a folder", "warning", "check the path")
             continue
-        detail = f"{layer}: {sum(1 for _ in walk_entries(layer))} bundles, "
-        detail += (
-            f"{format_size(shutil.disk_usage(layer).free)} free"
-            if layer == writable
-            else "read-only"
-        )
+        room = f"{format_size(shutil.disk_usage(layer).free)} free"
+        count = sum(1 for _ in walk_entries(layer))
+        detail = f"{layer}: {count} bundles, {room if layer == writable else 'read-only'}"
         if os.statvfs(layer).f_flag & os.ST_NOEXEC:
             yield Finding("cache", detail, "warning", "no library loads from this noexec mount")
         else:
@@ -109,7 +100,7 @@ def _layers(cache: Cache) -> Iterator[Finding]:
 
 
 def _sources(settings: Settings) -> Iterator[Finding]:
-    """The lock file, and each registry."""
+    """Check the lock file and each registry."""
     try:
         if (pins := read_pins(settings.lock)) is not None:
             yield Finding("lock", f"{settings.lock}: {len(pins)} bundles")
@@ -124,12 +115,7 @@ def _sources(settings: Settings) -> Iterator[Finding]:
             names = registry.names()
             if names and (envelope := registry.envelope(names[0])):
                 registry.is_vouched(envelope, locked=settings.lock is not None)
-            status = "ok" if names else "warning"
-            yield Finding(
-                "registry",
-                f"{registry.url}: {len(names)} modules",
-                status,
-                "" if names else "check the URL",
-            )
+            verdict = ("ok", "") if names else ("warning", "check the URL")
+            yield Finding("registry", f"{registry.url}: {len(names)} modules", *verdict)
         except KernelpkgError as error:
             yield Finding("registry", error.message, "error", error.hint)

@@ -16,9 +16,8 @@ from kernelpkg.sources.find import read_pins
 
 @click.command("gc")
 @click.option("--max-size", metavar="SIZE", help="Shrink the cache to this, as in 20GB.")
-@click.option(
+@options.repeatable(
     "--keep",
-    multiple=True,
     metavar="LOCK",
     type=click.Path(path_type=Path),
     help="Spare this lock file's bundles. Without --max-size, all others go. Repeatable.",
@@ -51,11 +50,9 @@ def command(max_size: str | None, keep: tuple[Path, ...], dry_run: bool, as_json
 
     freed = sum(item.size for item in removed)
     bundles = [item for item in removed if item.kind == "bundle"]
-    if bundles and not as_json:
-        print_table(
-            ("module", "bundle", "size"),
-            ((item.name, item.path.name[:12], format_size(item.size)) for item in bundles),
-        )
+    if bundles:
+        table = ((item.name, item.path.name[:12], format_size(item.size)) for item in bundles)
+        print_table(("module", "bundle", "size"), table)
     verb = "would free" if dry_run else "freed"
     log.info(f"{verb} {format_size(freed)}, leaving {format_size(remaining)}")
     rows = [{"name": item.name, "path": str(item.path), "bytes": item.size} for item in bundles]

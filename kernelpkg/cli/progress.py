@@ -1,23 +1,22 @@
 """Download progress: bars on a terminal, and one plain line for each download elsewhere."""
 
 import functools
+import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelpkg import log
 from kernelpkg.model.sizes import format_size
-
-Advance = Callable[[int], None]
-Track = Callable[[str, int], Advance]
+from kernelpkg.registry.reader import Progress, Track
 
 
 @contextmanager
 def transfers(verb: str = "downloading") -> Iterator[Track]:
-    """Gives `track(label, total_bytes)`. A transfer shows once it first advances."""
-    if not sys.stderr.isatty():
-        yield lambda label, total: _lazily(lambda: _announce(verb, label, total))
+    """Yield `track(label, total_bytes)`. A transfer is shown once its first bytes arrive."""
+    if not (sys.stderr.isatty() and logging.getLogger("kernelpkg").isEnabledFor(logging.INFO)):
+        yield functools.partial(_lazily, functools.partial(_announce, verb))
         return
     from rich import progress
     from rich.console import Console
@@ -31,24 +30,23 @@ def transfers(verb: str = "downloading") -> Iterator[Track]:
     )
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bars:
 
-        def add_bar(label: str, total: int) -> Advance:
-            task = bars.add_task(label, total=total)
-            return lambda size: bars.advance(task, size)
+        def add_bar(label: str, total: int) -> Progress:
+            return functools.partial(bars.advance, bars.add_task(label, total=total))
 
-        yield lambda label, total: _lazily(lambda: add_bar(label, total))
+        yield functools.partial(_lazily, add_bar)
 
 
-def _announce(verb: str, label: str, total: int) -> Advance:
+def _announce(verb: str, label: str, total: int) -> Progress:
     log.info(f"{verb} {label} ({format_size(total)})")
     return lambda _size: None
 
 
-def _lazily(begin: Callable[[], Advance]) -> Advance:
+def _lazily(track: Track, label: str, total: int) -> Progress:
     guard = threading.Lock()
-    begun = functools.cache(begin)
+    begun = functools.cache(track)
 
     def advance(size: int) -> None:
         with guard:
-            begun()(size)
+            begun(label, total)(size)
 
     return advance

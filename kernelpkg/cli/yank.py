@@ -1,16 +1,15 @@
-import functools
-
 import click
 
 from kernelpkg import log
 from kernelpkg.cli import options
+from kernelpkg.cli.options import Many
 from kernelpkg.cli.output import finish
 from kernelpkg.errors import InputError
 from kernelpkg.model.arch import parse_archs
-from kernelpkg.model.index import Index
 from kernelpkg.model.names import split_pin
 from kernelpkg.model.yank import Yank
 from kernelpkg.registry import open_registry
+from kernelpkg.registry.releases import apply_yank
 from kernelpkg.registry.writer import Writer
 from kernelpkg.settings import load_settings
 
@@ -18,19 +17,13 @@ from kernelpkg.settings import load_settings
 @click.command("yank")
 @click.argument("release", metavar="NAME==VERSION")
 @click.option("--registry", required=True, metavar="REGISTRY", help="The registry to change.")
-@click.option("--arch", "--sm", "archs", multiple=True, metavar="ARCH", help="Only for these.")
-@click.option("--reason", metavar="TEXT", help="What clients are told.")
+@options.only_archs
+@click.option("--reason", default="", metavar="TEXT", help="What clients are told.")
 @click.option("--undo", is_flag=True, help="Take a yank back.")
 @options.key
 @options.as_json
 def command(
-    release: str,
-    registry: str,
-    archs: tuple[str, ...],
-    reason: str | None,
-    undo: bool,
-    keys: tuple[str, ...],
-    as_json: bool,
+    release: str, registry: str, archs: Many, reason: str, undo: bool, keys: Many, as_json: bool
 ) -> None:
     """Withdraw a release, for all archs or some. Nothing is deleted.
 
@@ -39,29 +32,15 @@ def command(
       kernelpkg yank topk==1.0.0 --registry ./registry --arch 9.0 --reason "hangs on H100"
       kernelpkg yank topk==1.0.0 --registry ./registry --undo
     """
-    if not (undo or (reason and reason.strip())):
+    if not (undo or reason.strip()):
         raise click.UsageError("Missing option '--reason'.")
     if "==" not in release:
         raise InputError(f"{release!r} names no version", "write NAME==VERSION")
     name, version = split_pin(release)
-    yank = Yank(version, parse_archs(archs), reason or "")
+    yank = Yank(version, parse_archs(archs), reason)
     if archs and not yank.archs:
         raise click.UsageError("--arch is empty. Leave it out to yank every arch.")
-    writer = Writer(open_registry(registry, load_settings()), keys)
-
-    def change(index: Index) -> Index:
-        if version not in index.versions:
-            known = ", ".join(index.versions) or "none"
-            raise InputError(f"{release} is not published there", f"published versions: {known}")
-        if undo:
-            return index.without_yank(yank)
-        distinct = {listing.sources_id: listing for listing in index.labelled(version)}
-        records = (writer.registry.record(name, listing) for listing in distinct.values())
-        return index.with_yank(functools.reduce(Yank.including, records, yank))
-
-    writer.registry.names()  # a mistyped registry must not be created
-    writer.update(name, change)
-    writer.finish()
+    apply_yank(Writer(open_registry(registry, load_settings()), keys), name, yank, undo)
     log.info(f"{name}: " + (f"version {version} is restored" if undo else str(yank)))
     document = {"name": name, "undone": undo, **yank.to_json()}
     del document["sources"]

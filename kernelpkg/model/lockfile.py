@@ -1,6 +1,6 @@
 """The lock file: the exact bundles that a deployment uses."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from kernelpkg.model import codec, limits, names
@@ -8,13 +8,11 @@ from kernelpkg.model.codec import Json, expect
 from kernelpkg.model.host import Target
 from kernelpkg.model.user_toml import parse_toml
 
-CHANGES = ("reused", "rebuilt", "added", "dropped")
-
 _HEADER = f"# Written by `kernelpkg lock`. Do not edit.\nformat = {codec.FORMAT}\n"
 
 
 class Pin(NamedTuple):
-    """One bundle, under the label that it was asked for by."""
+    """One bundle of a lock file, with the version that it was locked as."""
 
     name: str
     version: str
@@ -23,11 +21,11 @@ class Pin(NamedTuple):
     digest: str
 
 
-def format_lock(pins: Iterable[Pin]) -> bytes:
-    """Sorted, so that the same bundles always give the same file.
+Pins = Collection[Pin] | None  # None where no lock file is in force
 
-    Every value is a checked name, version or digest, so none needs escaping.
-    """
+
+def format_lock(pins: Iterable[Pin]) -> bytes:
+    """Return a lock file, sorted to be reproducible. No checked value needs TOML escaping."""
     blocks = [_HEADER]
     for pin in sorted(set(pins), key=lambda p: (p.name, p.version, str(p.target), p.digest)):
         fields = {"name": pin.name, "version": pin.version, **codec.target_to_json(pin.target)}
@@ -50,32 +48,3 @@ def parse_lock(data: bytes, what: str = "the lock file") -> tuple[Pin, ...]:
         )
 
     return codec.decode(data, what, read, limits.LOCK_FILE_BYTES, parse_toml)
-
-
-class Change(NamedTuple):
-    """What became of one module on one target. `old` and `new` are its labels."""
-
-    change: str
-    name: str
-    target: Target
-    old: str | None
-    new: str | None
-
-
-def compare(old: Iterable[Pin], new: Iterable[Pin]) -> list[Change]:
-    cells: dict[tuple[str, Target], tuple[list[Pin], list[Pin]]] = {}
-    for side, pins in enumerate((old, new)):
-        for pin in pins:
-            cells.setdefault((pin.name, pin.target), ([], []))[side].append(pin)
-
-    def labels(pins: list[Pin]) -> str | None:
-        return ", ".join(sorted({pin.version for pin in pins})) or None
-
-    def change(before: list[Pin], after: list[Pin]) -> str:
-        if not (before and after):
-            return "added" if after else "dropped"
-        reused = {pin.digest for pin in after} <= {pin.digest for pin in before}
-        return "reused" if reused else "rebuilt"
-
-    changes = (Change(change(*pins), *cell, *map(labels, pins)) for cell, pins in cells.items())
-    return sorted(changes, key=lambda item: (item.name, str(item.target)))

@@ -1,8 +1,6 @@
-"""TOML as people type it: any common encoding, numbers for strings, a string for a list."""
+"""Read TOML as people type it: UTF-8 or UTF-16, numbers for strings, a string for a list."""
 
-import codecs
 import re
-import tomllib
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -12,12 +10,15 @@ Table = dict[str, Any]
 
 
 def parse_toml(data: bytes, is_secret: bool = False) -> Table:
-    """Floats keep their text, so `version = 1.10` is not version 1.1."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """Parse TOML. Floats stay text, so that `version = 1.10` is not version 1.1."""
+    import tomllib  # both are slow to import, and many hits read no TOML
+
+    import webencodings
+
     try:
-        text = data.decode("utf-16" if wide else "utf-8")
+        text = webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8", "save the file as UTF-8") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
     if "```" in text or not text.isascii():
@@ -30,7 +31,7 @@ def parse_toml(data: bytes, is_secret: bool = False) -> Table:
 
 
 def _without_paste_marks(text: str) -> str:
-    """Text from a web page brings its code fence, and odd spaces. Strings are left as they are."""
+    """Remove the code fences and odd spaces of pasted text, except within strings and comments."""
     strings = r'"(?:[^"\\\n]|\\.)*"' r"|'[^'\n]*'|#[^\n]*"
     marks = r"^```[a-z]*[ \t]*$|[\u00a0\u2007\u202f\u3000]"
     return re.sub(f"({strings})|{marks}", lambda match: match[1] or " ", text, flags=re.M)
@@ -45,17 +46,25 @@ def _syntax_hint(text: str, error: Exception, quote: bool) -> str:
     return f"{advice}; the line is: {line}" if quote and line.strip() else advice
 
 
-def nearest(word: str, valid: Iterable[str]) -> str:
-    """A hint that names the closest valid word, or else all of them."""
+def closest(word: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the valid word that `word` may be a misspelling of."""
     import difflib
 
-    valid = sorted(valid)
-    close = difflib.get_close_matches(word[:100].lower(), valid, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(valid)}"
+    return next(iter(difflib.get_close_matches(word[:100].lower(), list(valid), 1, cutoff)), None)
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """Return a hint that names the closest valid word, or "" if none is close."""
+    return f"did you mean {close!r}?" if (close := closest(word, valid)) else ""
+
+
+def nearest(word: str, valid: Collection[str]) -> str:
+    """Return a hint that names the closest valid word, or else all of them."""
+    return suggest(word, valid) or f"use one of: {', '.join(sorted(valid))}"
 
 
 def check_keys(table: Table, valid: Collection[str], where: str = "") -> None:
-    """One error for all the unknown keys."""
+    """Raise one error that lists the unknown keys."""
     if unknown := [key for key in table if key not in valid][:10]:
         raise InputError(
             f"unknown key {', '.join(map(repr, unknown))}{where}",
@@ -70,7 +79,7 @@ def text_of(value: object, key: str) -> str:
 
 
 def texts_of(value: object, key: str) -> tuple[str, ...]:
-    """A list of strings, without the empty ones. A lone value is a list of one."""
+    """Return a list's non-empty strings. A single value counts as a list of one."""
     items = value if isinstance(value, list) else [value]
     return tuple(filter(None, (text_of(item, key) for item in items)))
 

@@ -1,4 +1,4 @@
-"""Finding a module in the registries, and bringing it into the cache."""
+"""Find a module in the registries, and download it into the cache."""
 
 import threading
 from collections.abc import Collection, Iterator
@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kernelpkg import log
 from kernelpkg.cache import index_state
-from kernelpkg.cache.entry import Entry, folder_name
-from kernelpkg.cache.install import damage_of, install
+from kernelpkg.cache.entry import Entry
+from kernelpkg.cache.install import damage_of, entry_folder, install
 from kernelpkg.cache.labels import Labelled, read_label, write_label
-from kernelpkg.cache.layers import Cache, bundles_folder
+from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.locks import exclusive
 from kernelpkg.cache.lookup import pinned, rejection_reason
 from kernelpkg.cache.scratch import scratch
@@ -19,8 +20,9 @@ from kernelpkg.model.bundle import Bundle, Parts
 from kernelpkg.model.host import Host
 from kernelpkg.model.identity import summarise
 from kernelpkg.model.index import Blob, Index, Listing
-from kernelpkg.model.lockfile import Pin
+from kernelpkg.model.lockfile import Pins
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
+from kernelpkg.model.user_toml import suggest
 from kernelpkg.model.yank import Yank
 from kernelpkg.registry import blobs, open_registry, trust
 from kernelpkg.registry.reader import Progress, Registry
@@ -33,7 +35,7 @@ _CONNECTIONS = 4
 
 @dataclass(frozen=True)
 class View:
-    """What one registry says of one module."""
+    """One registry's index of one module, and whether it is trusted without a lock file."""
 
     index: Index
     vouched: bool
@@ -50,7 +52,7 @@ class Offer(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """One registry's answer: an offer, a reason for each bundle that it has, or a failure."""
+    """One registry's answer: an offer, a reason for rejecting each of its bundles, or an error."""
 
     registry: Registry
     offer: Offer | None = None
@@ -60,21 +62,17 @@ class Answer(NamedTuple):
 
     @property
     def reason(self) -> str:
-        """Why there is no offer."""
+        """Return why there is no offer."""
         if self.error:
             return self.error.message
-        trace = summarise(
-            [*map(str, self.trace), *(f"a bundle is skipped: {r}" for r in self.skipped)]
-        )
-        return f"registry {self.registry.url}: {trace or 'not published there'}"
+        reasons = [*map(str, self.trace), *(f"a bundle is skipped: {r}" for r in self.skipped)]
+        return f"registry {self.registry.url}: {summarise(reasons) or 'not published there'}"
 
 
 class Downloader:
-    """With `remember` off, nothing is written: for dry runs and explanations."""
+    """Finds and downloads bundles. With `remember=False` it records no index or label."""
 
-    def __init__(
-        self, cache: Cache, settings: Settings, pins: Collection[Pin] | None, remember: bool = True
-    ) -> None:
+    def __init__(self, cache: Cache, settings: Settings, pins: Pins, remember: bool = True) -> None:
         self.registries = [open_registry(url, settings) for url in settings.registry]
         self._cache = cache
         self._pins = pins
@@ -86,7 +84,7 @@ class Downloader:
         self._connections = threading.Semaphore(_CONNECTIONS)
 
     def ask(self, wanted: Wanted, host: Host) -> Iterator[Answer]:
-        """The registries in order. A later one is not asked until its answer is wanted."""
+        """Yield each registry's answer, in order. A registry is asked only when its turn comes."""
         for registry in self.registries:
             try:
                 yield self._ask(registry, wanted, host)
@@ -99,27 +97,36 @@ class Downloader:
                 self._views[key] = self._read_view(registry, name)
         return self._views[key]
 
+    def suggest(self, wanted: Wanted) -> str:
+        """Return a hint that names a published `name==version` like the one wanted, or ""."""
+        for registry in self.registries if wanted.sources is None else ():
+            view = self.view(registry, wanted.name)
+            if view is None and (hint := registry.suggest(wanted.name)):
+                return hint
+            if view and wanted.version not in view.index.versions:
+                labels = (f"{wanted.name}=={version}" for version in view.index.versions)
+                return suggest(f"{wanted.name}=={wanted.version}", labels)
+        return ""
+
     def yanks(self, name: str) -> list[Yank]:
-        """What has just been read, and for other registries, what the cache remembers."""
+        """Return a module's yanks: from the indexes just read, and else as last seen."""
         fresh = {url: v for (url, n), v in list(self._views.items()) if v and n == name}
         remembered = index_state.yanks(self._cache, name, except_at=fresh)
         return [*(yank for view in fresh.values() for yank in view.index.yanks), *remembered]
 
     def fetch(self, offer: Offer, parts: Parts, progress: Progress) -> tuple[Entry, bool]:
-        """The offer as an entry of the cache, and whether this call had to download it."""
+        """Return the offered bundle's cache entry, and whether this call downloaded it."""
         bundle = offer.bundle
-        entry = self._cached(bundle, parts)
-        if entry is None:
-            with exclusive(self._cache, ["download", bundle.digest], f"downloading {bundle.name}"):
-                if (entry := self._cached(bundle, parts)) is None:
-                    entry = self._fetched[bundle.digest, parts] = self._download(
-                        offer, parts, progress
-                    )
-                    return entry, True
-        return entry, False
+        if entry := self._cached(bundle, parts):
+            return entry, False
+        with exclusive(self._cache, ["download", bundle.digest], f"downloading {bundle.name}"):
+            if entry := self._cached(bundle, parts):
+                return entry, False
+            entry = self._fetched[bundle.digest, parts] = self._download(offer, parts, progress)
+            return entry, True
 
     def note_labels(self, offer: Offer, host: Host) -> None:
-        """This registry now says what its labels mean here. Another may serve other GPUs."""
+        """Record the bundles of the offer's versions. Keep other registries' for other GPUs."""
         if not (offer.view.vouched and self._remember):
             return
         index = offer.view.index
@@ -142,10 +149,8 @@ class Downloader:
             with registry.in_use():
                 trust.check_fresh(envelope.index, before)
         if vouched and self._remember:
-            index = envelope.index
-            index_state.note_index(
-                self._cache, name, registry.url, index.serial, index.yanks, before
-            )
+            serial, yanks = envelope.index.serial, envelope.index.yanks
+            index_state.note_index(self._cache, name, registry.url, serial, yanks, before)
         return View(envelope.index, vouched)
 
     def _ask(self, registry: Registry, wanted: Wanted, host: Host) -> Answer:
@@ -164,6 +169,8 @@ class Downloader:
             for item in listings.values()
         )
         chosen, trace = resolve(host, candidates, objection, locked)
+        for verdict in trace:
+            log.debug("%s for %s at %s: %s", wanted.name, host.arch, registry.url, verdict)
         if chosen is None:
             return Answer(registry, trace=trace, skipped=view.index.skipped)
         listing = listings[chosen.digest]
@@ -174,9 +181,7 @@ class Downloader:
         if entry := self._fetched.get((bundle.digest, parts)):
             return entry  # for another host, and verified as it was unpacked
         for layer in self._cache.layers:
-            path = (
-                bundles_folder(layer, bundle.name) / bundle.key / folder_name(bundle.digest, parts)
-            )
+            path = entry_folder(layer, bundle, parts)
             if damage_of(path) is None:
                 return Entry(path, bundle, parts)
         return None
@@ -185,12 +190,11 @@ class Downloader:
         registry = offer.registry
         with scratch(self._cache) as work:
             (staged := work / "bundle").mkdir()
+            downloads = self._cache.folder("downloads")
 
             def receive(item: tuple[Blob, blobs.Run]) -> None:
                 blob, run = item
-                partial = (
-                    self._cache.folder("downloads") / f"{offer.bundle.digest[:16]}-{blob.sha256}"
-                )
+                partial = downloads / f"{offer.bundle.digest[:16]}-{blob.sha256}"
                 try:
                     with self._connections, registry.download(blob, partial, progress) as archive:
                         partial.unlink(missing_ok=True)
@@ -208,7 +212,7 @@ class Downloader:
 
 
 def _relevant(index: Index, wanted: Wanted, locked: Collection[str] | None) -> list[Listing]:
-    """The bundles that could be the one wanted, likeliest first; failing that, near misses."""
+    """Return the bundles that may match, likeliest first, or else some that explain the miss."""
     labelled = index.labelled(wanted.version)[::-1]
     if wanted.sources is None:
         return labelled if locked is None else [b for b in index.bundles if b.digest in locked]

@@ -22,7 +22,7 @@ def create_key(path: Path) -> Ed25519PrivateKey:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except FileExistsError:
             raise InputError(
-                f"{path} exists", "a key is never overwritten: name a new file"
+                f"{path} exists, and is never overwritten", "name a new file"
             ) from None
         with open(descriptor, "wb") as file:
             file.write(pem)

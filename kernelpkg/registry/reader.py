@@ -1,17 +1,17 @@
-"""Reading a registry. Whatever this returns has been checked against what vouches for it."""
+"""Read a registry, and check what is read against its signatures and hashes."""
 
 import hashlib
 import io
 import operator
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from kernelpkg.errors import FormatError, RegistryError
 from kernelpkg.files import share
-from kernelpkg.model import codec, limits, names
+from kernelpkg.model import codec, limits, names, user_toml
 from kernelpkg.model.bundle import Bundle, parse_bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.index import Blob, Index, Listing
@@ -20,9 +20,11 @@ from kernelpkg.registry.store import NotFoundError, Store, TransientError
 from kernelpkg.registry.trust import Envelope
 from kernelpkg.settings import Settings
 
-Progress = Callable[[int], None]
+Progress = Callable[[int], None]  # is told of each number of bytes received
+Track = Callable[[str, int], Progress]  # starts to show a transfer, given its label and size
 
-_DAMAGED = "the registry or a proxy before it is at fault: publish again, or use another registry"
+_RECORD_MIB = limits.RECORD_BYTES // limits.MIB
+_DAMAGED = "the registry or a proxy is at fault: publish again, or use another registry"
 
 
 class Registry:
@@ -35,27 +37,26 @@ class Registry:
         self._outage: TransientError | None = None
 
     def index(self, name: str) -> Index | None:
-        """None if nothing was published under this name."""
+        """Return a module's trusted index, or None if the module is not published."""
         envelope = self.envelope(name)
         if envelope:
             self.is_vouched(envelope)
         return envelope.index if envelope else None
 
     def envelope(self, name: str) -> Envelope | None:
-        """An index that is not yet trusted."""
+        """Return a module's index with its signatures, which are not yet checked."""
         data = self.read(store.index_path(name))
         with self.in_use():
             return None if data is None else trust.open_envelope(data, name)
 
     def is_vouched(self, envelope: Envelope, locked: bool = False) -> bool:
+        keys = self.settings.trusted_keys
+        lenient = self.settings.allow_unsigned or not self.store.remote
         with self.in_use():
-            lenient = self.settings.allow_unsigned or not self.store.remote
-            return trust.is_vouched(
-                envelope, self.settings.trusted_keys, unsigned_is_fine=lenient, locked=locked
-            )
+            return trust.is_vouched(envelope, keys, unsigned_is_fine=lenient, locked=locked)
 
     def names(self) -> list[str]:
-        """Every module's name. Resolving never needs this, and nothing signs it."""
+        """Return every module's name, from the unsigned catalog. No download needs it."""
 
         def read(document: Json) -> list[str]:
             return list(map(names.check_name, codec.expect_list(document["modules"], str)))
@@ -64,13 +65,17 @@ class Registry:
         with self.in_use():
             return [] if data is None else codec.decode(data, store.CATALOG, read)
 
+    def suggest(self, name: str) -> str:
+        """Return a hint that names a published module like `name`, or "". Costs a request."""
+        with suppress(RegistryError):
+            return user_toml.suggest(name, set(self.names()) - {name})
+        return ""
+
     def record(self, name: str, listing: Listing) -> Bundle:
         if listing.digest not in self._records:
             with self.in_use():
                 if max(listing.record.size, listing.record.unpacked) > limits.RECORD_BYTES:
-                    raise FormatError(
-                        f"a record is past the limit of {limits.RECORD_BYTES >> 20} MiB"
-                    )
+                    raise FormatError(f"a record is over the limit of {_RECORD_MIB} MiB")
                 self._receive(listing.record, archive := io.BytesIO(), lambda _size: None)
                 record = blobs.unpack_record(archive, listing.record)
                 self._records[listing.digest] = parse_bundle(record, listing.digest)
@@ -82,7 +87,7 @@ class Registry:
         return bundle
 
     def holds(self, listing: Listing) -> bool:
-        """Whether a bundle's blobs are whole. Of a remote one, only the length is checked."""
+        """Return True if a bundle's blobs are intact. A remote blob is checked only by length."""
 
         def is_whole(blob: Blob) -> bool:
             path, patience = store.blob_path(blob), self.settings.timeout
@@ -103,7 +108,7 @@ class Registry:
 
     @contextmanager
     def download(self, blob: Blob, path: Path, progress: Progress) -> Iterator[BinaryIO]:
-        """A verified blob, in the file at `path`. What that file holds already is not fetched.
+        """Download a blob into `path`, resuming a partial file, and yield it open and verified.
 
         Two processes may share the file: they write the same bytes at the same offsets.
         """
@@ -120,7 +125,7 @@ class Registry:
             yield file
 
     def read(self, path: str) -> bytes | None:
-        """A small file that may change, so a retry starts it again."""
+        """Return a small file, or None if it is missing. It may change, so a retry starts over."""
 
         def attempt() -> bytes:
             data = bytearray()
@@ -136,39 +141,34 @@ class Registry:
             except NotFoundError:
                 return None
             if path != store.PAGE and data[:200].lstrip().startswith(b"<"):
-                raise FormatError(
-                    f"{path} is an HTML page", "a login page may be in the way: check credentials"
-                )
+                raise FormatError(f"{path} is an HTML page", "it may be a login: check credentials")
             return data
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Name this registry in errors. One that has exhausted its retries is not asked again."""
+        """Name this registry in the block's errors. Fail at once if it has used up its retries."""
         try:
             if self.store.remote and self.settings.offline:
-                raise RegistryError(
-                    "KERNELPKG_OFFLINE is set", "unset it, or use a folder registry"
-                )
+                raise RegistryError("KERNELPKG_OFFLINE is set", "unset it, or use a local folder")
             if self._outage:
                 raise RegistryError(self._outage.message, self._outage.hint)
             yield
         except (RegistryError, FormatError) as error:
-            if error.message.startswith(prefix := f"registry {self.url}: "):
+            if isinstance(error, RegistryError) and error.registry == self.url:
                 raise
             if isinstance(error, TransientError):
                 self._outage = error
             kind = type(error) if isinstance(error, RegistryError) else RegistryError
-            raise kind(prefix + error.message, error.hint or _DAMAGED) from None
+            named = kind(f"registry {self.url}: {error.message}", error.hint or _DAMAGED)
+            named.registry = self.url
+            raise named from None
 
     def _receive(self, blob: Blob, file: BinaryIO, progress: Progress) -> None:
-        """Complete `file`, and leave it at its start. If it is wrong, it is left empty."""
+        """Download the rest of a blob into `file` and rewind it. Empty it if its hash is wrong."""
         path = store.blob_path(blob)
         file.seek(0)
-        digest, size = hashlib.sha256(), 0
-        while chunk := file.read(store.CHUNK):
-            digest.update(chunk)
-            size += len(chunk)
-        progress(size)
+        digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+        progress(size := file.tell())
         if size < blob.size:
             with closing(retry.resuming(self.store, path, size, self.settings.timeout)) as chunks:
                 for chunk in chunks:

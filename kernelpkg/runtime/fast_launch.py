@@ -1,8 +1,7 @@
-"""The short way to launch, for a call that is like one that has been checked before.
+"""A fast launch, for a call whose argument types have been checked before.
 
-Loops over the arguments, and calls that pass them on, would cost more than the driver does. So each
-signature gets a function of its own, which reads and packs its arguments by name. Whatever is new
-or wrong goes the long way, before anything is launched.
+A loop over the arguments would cost more than the driver does, so a function is generated for each
+signature. It hands any new or wrong call to the checked launch, before anything is launched.
 """
 
 import struct
@@ -13,8 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from kernelpkg.errors import LaunchError
 from kernelpkg.model.signature import Signature
-from kernelpkg.runtime.arguments import packer
-from kernelpkg.runtime.driver import SHAPE_AND_STREAM, Function, Shape
+from kernelpkg.runtime.driver import Function, Shape
 
 Launch = Callable[..., None]
 
@@ -37,7 +35,7 @@ def bind(shape, packed_shape):
                 if status := function.launch(frame):
                     raise failure(function, shape, status)
                 return
-        long_way(shape, *arguments)
+        checked_launch(shape, *arguments)
 
     return launch
 """
@@ -55,15 +53,15 @@ _NEW_OR_WRONG = TypeError, ValueError, LookupError, OverflowError, RuntimeError,
 
 def binder(
     signature: Signature,
+    pack_into: Callable[..., None],
     known: Sequence[set[type]],
     functions: Mapping[int, Function],
-    long_way: Launch,
+    checked_launch: Launch,
     failure: Callable[[Function, Shape, int], LaunchError],
 ) -> Callable[[Shape, bytes], Launch]:
-    """A function from a shape, and that shape as the driver takes it, to a launch.
+    """Return a function that takes a shape and its packed form, and returns a launch.
 
-    The long way fills in `known`, the types that each position has taken, and `functions`, the
-    kernel on each device.
+    `checked_launch` fills in `known`, each parameter's valid types, and `functions`, by device.
     """
     names = [f"argument{at}" for at in range(len(signature))]
     pointers = [name for name, param in zip(names, signature, strict=True) if param.type == "ptr"]
@@ -75,9 +73,9 @@ def binder(
     scope: dict[str, Any] = {
         **{f"{name}_types": types for name, types in zip(names, known, strict=True)},
         "is_dynamo_compiling": is_dynamo_compiling,
-        "pack_into": packer(signature, SHAPE_AND_STREAM).pack_into,
+        "pack_into": pack_into,
         "functions": functions,
-        "long_way": long_way,
+        "checked_launch": checked_launch,
         "failure": failure,
         "NEW_OR_WRONG": _NEW_OR_WRONG,
     }

@@ -1,6 +1,6 @@
 """`module.kernels.NAME[grid, block](*arguments)`.
 
-The first call with each kind of arguments is checked here, in full. Later ones take the short way.
+The first call with each set of argument types is fully checked. Later ones use `fast_launch`.
 """
 
 import functools
@@ -29,7 +29,7 @@ _MOST_REMEMBERED = 256  # shapes for each kernel
 
 
 class NoSuchKernelError(LaunchError, AttributeError):
-    """An AttributeError too, so that `hasattr` works."""
+    """An unknown kernel. It is also an AttributeError, so that `hasattr` works."""
 
 
 class Kernels:
@@ -52,11 +52,10 @@ class Kernels:
 
 
 class Kernel:
-    """`kernel[grid, block]` or `kernel[grid, block, shared_bytes]` gives a function to call.
+    """One kernel. `kernel[grid, block]` or `kernel[grid, block, shared_bytes]` is its launcher.
 
-    `kernel.overlapping` is the same under programmatic dependent launch, on the GPUs that have it.
-    It may then start before the previous kernel of its stream ends, so it must call
-    `cudaGridDependencySynchronize()` before it touches memory.
+    `kernel.overlapping` uses programmatic dependent launch where the GPU has it. The kernel may
+    then start early, so it must call `cudaGridDependencySynchronize()` before it touches memory.
     """
 
     def __init__(self, acquisition: Acquisition, name: str, overlap: bool = False) -> None:
@@ -66,9 +65,9 @@ class Kernel:
         self._signature = acquisition.require().bundle.kernels[name].params
         self._types: list[set[type]] = [set() for _ in self._signature]
         self._functions: dict[int, Function] = {}
-        self._pack_into = packer(self._signature, SHAPE_AND_STREAM).pack_into
-        self._short_way = binder(
-            self._signature, self._types, self._functions, self._long_way, self._failure
+        self._pack = packer(self._signature, SHAPE_AND_STREAM).pack_into
+        self._bind_fast = binder(
+            self._signature, self._pack, self._types, self._functions, self._checked, self._failure
         )
         self._launches: dict[object, Launch] = {}
         self._number = launch_op.register(self)
@@ -98,16 +97,16 @@ class Kernel:
             return functools.partial(launch_op.record, self._number, index)
         shape = plain or shape_of(self._name, index)
         if _is_empty(shape):
-            return functools.partial(self._long_way, shape)
-        launch = self._short_way(shape, SHAPE.pack(*shape))
+            return functools.partial(self._checked, shape)
+        launch = self._bind_fast(shape, SHAPE.pack(*shape))
         if plain and type(index) is tuple:
             if len(self._launches) >= _MOST_REMEMBERED:
                 self._launches.clear()
             self._launches[index] = launch
         return launch
 
-    def _long_way(self, shape: Shape, *arguments: Any) -> None:
-        """Checks everything, and learns what the short way needs."""
+    def _checked(self, shape: Shape, *arguments: Any) -> None:
+        """Launch with every check, and record the types and the function for the fast launch."""
         if is_dynamo_compiling() or launch_op.is_symbolic(arguments):
             launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
             return
@@ -125,7 +124,7 @@ class Kernel:
         function = self._functions[device]
         frame = function.take_frame(len(arguments))
         values = plain_values(arguments)
-        self._pack_into(frame.memory, 0, *values, SHAPE.pack(*shape), function.stream())
+        self._pack(frame.memory, 0, *values, SHAPE.pack(*shape), function.stream())
         if status := function.launch(frame):
             raise self._failure(function, shape, status)
 

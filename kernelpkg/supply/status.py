@@ -1,4 +1,4 @@
-"""What became of each module on each host."""
+"""The status of each module on each host."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +9,13 @@ from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host
-from kernelpkg.settings import Settings
-from kernelpkg.sources.find import Wanted, find_all, read_pins
+from kernelpkg.registry.store import redact
+from kernelpkg.settings import Settings, load_settings
+from kernelpkg.sources.find import Spec, Wanted, find_all, read_pins
 
 
 class ModuleStatus(NamedTuple):
-    """`origin` is "cache", "registry" or "build". In a dry run, a download has no entry."""
+    """One module on one host. `origin` is "cache", "registry" or "build"."""
 
     wanted: Wanted
     host: Host
@@ -47,7 +48,19 @@ class ModuleStatus(NamedTuple):
 
 
 def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
-    """Each module on each of this machine's hosts, with nothing known of it yet."""
-    specs = find_all(modules, read_pins(settings.lock))
-    hosts = find_hosts(settings)
-    return [ModuleStatus(spec.on(host), host) for spec in specs for host in hosts]
+    """Return an empty status for each MODULE argument on each of this machine's hosts."""
+    return on_each_host(find_all(modules, read_pins(settings.lock)), settings)
+
+
+def on_each_host(specs: Sequence[Spec], settings: Settings) -> list[ModuleStatus]:
+    hosts, flags = find_hosts(settings), _flags_of(settings)
+    return [ModuleStatus(s._replace(flags=flags).on(host), host) for s in specs for host in hosts]
+
+
+def _flags_of(settings: Settings) -> tuple[str, ...]:
+    """Return the flags that gave these settings, without credentials, for hints to repeat."""
+    unflagged = load_settings()
+    shown = settings._replace(registry=tuple(map(redact, settings.registry))).to_environment()
+    names = ("registry", "arch", "cuda", "lock")
+    given = (name for name in names if getattr(settings, name) != getattr(unflagged, name))
+    return tuple(f"--{name}={shown['KERNELPKG_' + name.upper()]}" for name in given)
