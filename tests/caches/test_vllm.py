@@ -50,7 +50,7 @@ print("MODEL", "compiled" if counter.num_inductor_compiles else "loaded")
 @pytest.mark.parametrize("version", ["0.25.1", "0.35.0"])
 def test_the_real_compile_cache_moves_between_pods(version):
     Path("model.py").write_text(MODEL)
-    sites = installed(f"vllm/{version}", "--no-deps", f"vllm=={version}")
+    sites = installed(f"vllm/{version}", "--no-deps", f"vllm=={version}", "xgrammar")
     Path("torchcodec").mkdir()  # vLLM 0.35 prints a traceback if it is not installed
     env = {
         "PYTHONPATH": f"{sites}:{installed('vllm/needs', *NEEDS.split())}",
