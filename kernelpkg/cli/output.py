@@ -56,7 +56,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
     indent = sum(widths[:-1]) + 2 * len(widths[:-1])
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    if all(indent + len(word) <= width for row in (headings, *cells) for word in row[-1].split()):
+    longest = max(len(word) for row in (headings, *cells) for word in row[-1].split())
+    if indent + longest <= width or indent <= width // 3:  # blocks would not help a long path
         for *first, last in (headings, *cells):
             _print_wrapped("  ".join(map(str.ljust, first, widths)).ljust(indent), last, width)
         return

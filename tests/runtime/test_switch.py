@@ -124,12 +124,12 @@ def test_a_forked_child_moves_by_itself_unless_it_becomes_a_rank(missing):
         import os, sys, kernelpkg
         path = kernelpkg.switch(sys.argv[1], fast=lambda: "fast", fallback=lambda: "slow")
         def forked(**variables):
-            if not os.fork():
+            if not (child := os.fork()):
                 os.environ.update(variables)
                 kernelpkg.get(sys.argv[1]).wait()
                 os.write(1, path().encode() + b" ")
                 os._exit(0)
-            os.wait()
+            os.waitpid(child, 0)  # the background job is a child too
         first = path()
         forked()
         second = path()
