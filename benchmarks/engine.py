@@ -149,10 +149,15 @@ def main(work: Path) -> None:
         rows["new pod"].append(serve(work, home, *run, *registry))
         rows["warm restart"].append(serve(work, work / "alone"))
 
-    means = {name: statistics.mean(s["seconds"] for s in starts) for name, starts in rows.items()}
+    # vLLM's first restart is slower than its later ones, which would flatter a mean.
+    medians = {
+        name: statistics.median(s["seconds"] for s in starts) for name, starts in rows.items()
+    }
     for name, starts in rows.items():
         each = ", ".join(f"{start['seconds']:.1f}" for start in starts)
-        print(f"{name:14}{means[name]:7.1f} s{means[name] / means['warm restart']:7.3f}   {each}")
+        print(
+            f"{name:14}{medians[name]:7.1f} s{medians[name] / medians['warm restart']:7.3f}   {each}"
+        )
     same = all(s["tokens"] == prepared["cold"]["tokens"] for row in rows.values() for s in row)
     warm = all(start["report"]["warm"] for start in rows["new pod"])
     print(f"the same tokens in every start: {same}; every new pod was warm: {warm}")

@@ -9,6 +9,7 @@ import glob
 import json
 import os
 import pprint
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -132,13 +133,20 @@ def _key(factors: dict[str, object], config: Any) -> Key:
     return key
 
 
-def _gate(argv: Sequence[str]) -> str | None:
-    """vLLM's own launchers read no cache before they have imported their options."""
-    program, *rest = os.path.basename(argv[0]), *argv[1:3]
-    is_module = program.startswith("python") and " ".join(rest).startswith("-m vllm.entrypoints.")
-    folder = package_folder("vllm") if program == "vllm" or is_module else None
-    is_known = folder and os.path.isfile(f"{folder}/engine/arg_utils.py")
-    return "vllm.engine.arg_utils" if is_known else None
+def _gates(argv: Sequence[str], is_named: bool) -> tuple[str, ...]:
+    """Return where a vLLM program can wait for its caches, or nothing for any other command.
+
+    vLLM's own launchers read no cache until they have imported their options. A script that is
+    given vLLM's recording reads none until it has imported torch.
+    """
+    program, start = os.path.basename(argv[0]), " ".join(argv[1:3])
+    is_python = program.startswith("python") and not re.search(r"(^| )-[a-zA-Z]*[EIS]", start)
+    if program == "vllm" or (is_python and start.startswith("-m vllm.entrypoints.")):
+        gates: tuple[str, ...] = ("vllm.engine.arg_utils",)
+    else:
+        gates = ("torch", "triton", "kernelpkg") if is_python and is_named else ()
+    is_installed = gates and os.path.isfile(f"{package_folder('vllm')}/engine/arg_utils.py")
+    return gates if is_installed else ()
 
 
 def _default() -> str:
@@ -168,7 +176,7 @@ ADAPTERS = (
             "vllm.compilation.decorators": time_compiles,
             "vllm.model_executor.models.registry": time_model_infos,
         },
-        gate=_gate,
+        gates=_gates,
     ),
     CacheAdapter(
         "vllm-autotune",

@@ -55,8 +55,9 @@ class CacheAdapter(NamedTuple):
 
     hooks: Mapping[str, Hook] = MappingProxyType({})  # by the name of the module to wait for
     callers: tuple[str, ...] = ()  # the packages whose compilers write to this cache
-    # Given a command line, returns a module that the command imports before it reads any cache.
-    gate: Callable[[Sequence[str]], str | None] = lambda _argv: None
+    # Given a command line, and whether this cache is among the modules of `run`, returns modules
+    # of which the command imports one before it reads any cache. With none, it is seeded first.
+    gates: Callable[[Sequence[str], bool], tuple[str, ...]] = lambda _argv, _is_named: ()
 
     @property
     def is_tuning(self) -> bool:

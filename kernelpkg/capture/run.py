@@ -38,11 +38,12 @@ def run(
     """Get the modules, seed the caches among them, run the command and judge its start."""
     with open_session(adapters, settings, recording=False) as session:
         modules = _Modules(specs, session, supply, settings)
-        gate = _gate(command.argv, adapters, settings)
-        if not gate:
+        may_overlap = settings.on_miss == "background" and not settings.offline
+        gates = _gates(command.argv, specs, adapters) if may_overlap else []
+        if not gates:
             modules.prepare()
         watcher = ProcessWatcher(session.work, find_secrets=False)
-        ending = supervise(command, session, watcher, gate, modules.prepare)
+        ending = supervise(command, session, watcher, gates, modules.prepare)
         session.keep_tuning()
         evidence = gather(session, watcher.sightings)
         caches, work = judge(session.folders, evidence, modules.recorded_keys)
@@ -50,14 +51,15 @@ def run(
         return Report(ending, caches, journal.read(session.work), work, modules.unused, unseen)
 
 
-def _gate(argv: Sequence[str], adapters: Sequence[CacheAdapter], settings: Settings) -> str | None:
-    """Return a module at which the command can wait, if it may start before its caches are ready.
+def _gates(
+    argv: Sequence[str], specs: Sequence[Spec], adapters: Sequence[CacheAdapter]
+) -> list[str]:
+    """Return the modules at which the command can wait, if it starts before it is seeded.
 
     An engine imports for many seconds before it reads a cache, which hides the download.
     """
-    if settings.on_miss != "background" or settings.offline:
-        return None
-    return next(filter(None, (adapter.gate(argv) for adapter in adapters)), None)
+    named = [adapter_for(spec.name, (), adapters) for spec in specs]
+    return [module for adapter in adapters for module in adapter.gates(argv, adapter in named)]
 
 
 class _Modules:

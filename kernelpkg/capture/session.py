@@ -101,7 +101,7 @@ class Session:
             if self._places[folder.adapter.variable].is_private:
                 tuning.keep_results(folder, self._settings)
 
-    def plan(self, gate: str | None) -> Json:
+    def plan(self, gates: Sequence[str]) -> Json:
         """Return what the observer in each of the command's Python processes is to do."""
         withdrawn: dict[str, list[str]] = {}
         variables: dict[str, list[str]] = {}
@@ -113,7 +113,7 @@ class Session:
         hooks = (item for adapter in self.adapters for item in adapter.hooks.items())
         return {
             "pid": os.getpid(),
-            "gate": gate,
+            "gates": list(gates),
             "variables": variables,
             "placed": {variable: str(where.folder) for variable, where in self._places.items()},
             "withdrawn": withdrawn,

@@ -29,18 +29,18 @@ def supervise(
     command: Command,
     session: Session,
     watcher: ProcessWatcher,
-    gate: str | None = None,
+    gates: Sequence[str] = (),
     meanwhile: Callable[[], None] = lambda: None,
 ) -> child.Ending:
     """Run the command to its end.
 
     `meanwhile` is called as soon as it has started. Its Python processes wait for that call to
-    return when they have imported the module `gate`.
+    return when they have imported one of the modules in `gates`.
     """
     with writing_to(session.work):
         (session.work / OBSERVED).mkdir()
         (session.work / REQUESTS).mkdir()
-        (session.work / PLAN).write_text(json.dumps(session.plan(gate)))
+        (session.work / PLAN).write_text(json.dumps(session.plan(gates)))
     ended = threading.Event()
     watching: list[threading.Thread] = []
 

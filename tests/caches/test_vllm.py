@@ -93,21 +93,22 @@ def test_the_index_of_graphs_is_rewritten_for_its_new_folder():
         relocate_index(content[:-9], path)
 
 
-def test_vllm_starts_to_import_while_its_caches_are_downloaded(registry):
+@pytest.mark.parametrize("program", ["-m vllm.entrypoints.server", "script.py"])
+def test_vllm_starts_to_import_while_its_caches_are_downloaded(registry, program):
     Path("site/vllm/engine").mkdir(parents=True)
     Path("site/vllm/entrypoints").mkdir()
     Path("site/vllm/__init__.py").write_text("open('importing', 'w').close()")
     Path("site/vllm/engine/arg_utils.py").touch()
-    Path("site/vllm/entrypoints/server.py").write_text(
-        "import os, vllm.engine.arg_utils\n"
-        "print(open(os.environ['VLLM_CACHE_ROOT'] + '/modelinfos/a.json').read())"
-    )
+    Path("site/torch.py").touch()
+    read = "print(open(os.environ['VLLM_CACHE_ROOT'] + '/modelinfos/a.json').read())"
+    Path("site/vllm/entrypoints/server.py").write_text(f"import os, vllm.engine.arg_utils; {read}")
+    Path("script.py").write_text(f"import os, vllm, torch; {read}")
     record("VLLM_CACHE_ROOT:modelinfos/a.json")
     kernelpkg("build", "recorded", "--label", "1", "--publish", registry)
     shutil.rmtree("recorded")
 
     env = {"PYTHONPATH": Path("site").absolute(), "KERNELPKG_ALLOW_UNSIGNED": "1"}
-    command = "--", sys.executable, "-m", "vllm.entrypoints.server"
+    command = "--", sys.executable, *program.split()
     with serving(registry) as server:
         server.inject(lambda request: eventually(Path("importing").exists) and honest(request))
         flags = "--registry", server.url, "--json"

@@ -120,8 +120,8 @@ class Observer:
             before_import(module, functools.partial(self._withdraw, variables))
         for module, hook in self._plan["hooks"]:
             after_import(module, functools.partial(self._run_hook, module, hook))
-        if self._plan["gate"]:
-            after_import(self._plan["gate"], self._ask)
+        for module in self._plan["gates"]:
+            after_import(module, self._ask)
         after_import("subprocess", self._watch_subprocesses)
         self.wrap(os, "putenv", self._putenv)
         for variable in self._plan["variables"]:
