@@ -155,9 +155,8 @@ def main(work: Path) -> None:
     }
     for name, starts in rows.items():
         each = ", ".join(f"{start['seconds']:.1f}" for start in starts)
-        print(
-            f"{name:14}{medians[name]:7.1f} s{medians[name] / medians['warm restart']:7.3f}   {each}"
-        )
+        ratio = medians[name] / medians["warm restart"]
+        print(f"{name:14}{medians[name]:7.1f} s{ratio:7.2f}   {each}")
     same = all(s["tokens"] == prepared["cold"]["tokens"] for row in rows.values() for s in row)
     warm = all(start["report"]["warm"] for start in rows["new pod"])
     print(f"the same tokens in every start: {same}; every new pod was warm: {warm}")

@@ -61,14 +61,15 @@ def warm_hit() -> Figures:
     """From FlashInfer's spec to a verified entry, beside a bare SHA-256 of the same files."""
     import flashinfer
 
-    from kernelpkg.adapters.flashinfer.serve import Request
+    from kernelpkg.adapters.flashinfer.hook import ADAPTER
+    from kernelpkg.jit.serve import Request
 
     opened: list[str] = []
     spec = flashinfer.jit.topk.gen_topk_module()
     gc.collect()
     figures: Figures = {}
     with timed(figures, "hit"):
-        request = Request(spec)
+        request = Request(ADAPTER, spec)
         (entry,) = request.cached()
 
     headers = {request.sources.locate(ref) for ref in entry.bundle.inputs.files}
@@ -82,7 +83,7 @@ def warm_hit() -> Figures:
     figures["files"] = len(headers)
 
     sys.addaudithook(lambda event, args: opened.append(args[0]) if event == "open" else None)
-    request = Request(flashinfer.jit.dsv3_optimizations.gen_dsv3_fused_routing_module())
+    request = Request(ADAPTER, flashinfer.jit.dsv3_optimizations.gen_dsv3_fused_routing_module())
     (entry,) = request.cached()
     shared = headers & {request.sources.locate(ref) for ref in entry.bundle.inputs.files}
     return figures | {"shared": len(shared), "hashed again": len(shared.intersection(opened))}

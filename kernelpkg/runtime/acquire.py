@@ -1,4 +1,4 @@
-"""Getting one module for one GPU: from the cache at once, or else through a background job."""
+"""Get one module for one GPU: from the cache at once, or else through a background job."""
 
 import time
 from contextlib import suppress
@@ -28,10 +28,10 @@ _JOBS = 3  # how many jobs may end with no result before the module counts as fa
 
 
 class Acquisition:
-    """A module's way from pending to ready or failed, both of which are final.
+    """One module that is pending, ready or failed. The last two are final.
 
-    It moves only when it is asked for its state. It has no thread and no lock, so it survives a
-    `fork`, and threads that race in it only repeat a lookup.
+    Its state changes only when it is read. It has no thread and no lock, so it survives a `fork`,
+    and threads that race in it only repeat a lookup.
     """
 
     _job: "Job"  # set while it is pending
@@ -42,7 +42,9 @@ class Acquisition:
         self.settings = settings
         self.entry: Entry | None = None
         self.error: KernelpkgError | None = None
-        self.images: dict[str, bytes] = {}  # a ready module's cubins, which outlive gc
+        self.images: dict[
+            str, bytes
+        ] = {}  # a ready module's cubins, read now in case gc removes them
         self.host: Host | None = None
         self._cache = Cache(settings)
         self._pins = read_pins(settings.lock)
@@ -91,7 +93,7 @@ class Acquisition:
         return True
 
     def require(self) -> Entry:
-        """The entry of a ready module; for any other, an error that says why not."""
+        """Return the entry of a ready module, or raise an error that says why it is not ready."""
         if self.state == "pending":
             raise MissError(
                 f"{self.name} is not ready: {self.reason}",
@@ -103,7 +105,7 @@ class Acquisition:
         return self.entry
 
     def on_device(self, device: int) -> "Acquisition":
-        """The same module for another GPU: this very one, unless the GPUs differ."""
+        """Return the same module for another GPU, which is `self` if that has the same arch."""
         if self.host is None or (arch := find_host(self.settings, device).arch) == self.host.arch:
             return self
         if arch not in self._for_other_gpus:
@@ -111,7 +113,7 @@ class Acquisition:
         return self._for_other_gpus[arch]
 
     def _note_miss(self, folder: Path) -> None:
-        """For the report of `kernelpkg run`, which a daemon may have outlived."""
+        """Tell `kernelpkg run` of the miss, unless it has ended."""
         with suppress(OSError):
             folder.mkdir(exist_ok=True)
             (folder / slug(self.name)).write_text(self.error.message if self.error else self._miss)
@@ -121,7 +123,7 @@ class Acquisition:
         assert self.host is not None
         found = look_up(self._cache, self._wanted, self.host, self._pins)
         if entry := found.entry:
-            with suppress(FormatError):  # gc has just taken it, which makes this a miss
+            with suppress(FormatError):  # gc has just removed it, so this is a miss
                 files = {kernel.file for kernel in entry.bundle.kernels.values()}
                 self.images = {file: entry.read(file) for file in files}
                 self.entry = entry
@@ -148,7 +150,7 @@ class Acquisition:
 
 
 def acquire(module: str, device: int = 0) -> Acquisition:
-    """Raises for a bad module or setting. Any other trouble is a state, unless ON_MISS says so."""
+    """Start to get a module. Raises for a bad module or setting; other failures are a state."""
     settings = load_settings()
     specs = find(module, read_pins(settings.lock))
     if len(specs) != 1:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def _step_aside(reason: str) -> None:
-    """This is another Python than the one that kernelpkg is installed in."""
+    """Warn, or exit under strict settings, because this Python cannot import kernelpkg."""
     if os.path.isdir(journal := os.environ.get("KERNELPKG_JOURNAL", "")):
         with open(f"{journal}/unserved", "w") as file:
             file.write(reason)
@@ -30,7 +30,10 @@ class _Trigger:
         self.fired = True
         try:
             from kernelpkg.adapters.flashinfer import hook
+            from kernelpkg.settings import load_settings
             from kernelpkg.startup._kernelpkg import imports
+
+            load_settings()  # it imports kernelpkg's dependencies, which may be missing too
         except ImportError as error:
             _step_aside(f"{sys.executable} cannot serve FlashInfer: {error}")
             return None

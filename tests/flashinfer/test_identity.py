@@ -29,7 +29,8 @@ def test_a_farm_and_a_pod_agree(version, pod, tmp_path):
         import json, keys, random
         from flashinfer import jit
         from flashinfer.jit import dsv3_optimizations, fused_moe, topk
-        from kernelpkg.adapters.flashinfer.serve import Request
+        from kernelpkg.adapters.flashinfer.hook import ADAPTER
+        from kernelpkg.jit.serve import Request
 
         generators = [
             topk.gen_topk_module,
@@ -40,7 +41,7 @@ def test_a_farm_and_a_pod_agree(version, pod, tmp_path):
         specs = [generate() for generate in generators if generate]
         for spec in specs:
             random.shuffle(spec.sources)
-        print(json.dumps([keys.summary(Request(spec).sources) for spec in specs]))
+        print(json.dumps([keys.summary(Request(ADAPTER, spec).sources) for spec in specs]))
     """
     noise = {"FLASHINFER_NVCC_THREADS": "8", "CC": "gcc-99", "KERNELPKG_CUDA": "13.0"}
     live = json.loads(python(script, env=pod(install(version), **noise)).stdout)
@@ -93,15 +94,16 @@ def test_what_a_module_is_made_of(farm):
         from unittest import mock
         from flashinfer.jit import env, gen_act_and_mul_module
         from flashinfer.jit.cubin_loader import ensure_symlink
-        from kernelpkg.adapters.flashinfer.serve import Request
+        from kernelpkg.adapters.flashinfer.hook import ADAPTER
+        from kernelpkg.jit.serve import Request
 
         def own_files(spec):
-            root = pathlib.Path(Request(spec).sources.roots["."])
+            root = pathlib.Path(Request(ADAPTER, spec).sources.roots["."])
             return sorted(str(p.relative_to(root)) for p in root.rglob("*") if p.is_file())
 
         def key(**variables):
             with mock.patch.dict(os.environ, variables):
-                return Request(tiny.gen_tiny_module()).sources.key
+                return Request(ADAPTER, tiny.gen_tiny_module()).sources.key
 
         # These share one folder with every other module.
         gen_act_and_mul_module("gelu"), tiny.gen_tiny_module()
@@ -126,7 +128,7 @@ def test_what_a_module_is_made_of(farm):
 
         tiny.write_if_different(forced := env.FLASHINFER_BASE_DIR / "forced/first.h", "//")
         spec = tiny.generate("forcing", "//", extra_cuda_cflags=["-include", str(forced)])
-        assert Request(spec).sources.manifest.flags[-1] == "${.}/outside/first.h"
+        assert Request(ADAPTER, spec).sources.manifest.flags[-1] == "${.}/outside/first.h"
 
         assert key() == key(FLASHINFER_CUDA_ARCH_LIST="8.0 9.0a")
         assert len({

@@ -1,12 +1,4 @@
-"""Serving an unmodified FlashInfer. Importing a module here imports neither it nor torch.
-
-startup/, imports              wait, in every process, for FlashInfer to be imported
-installed                      its workspace, and the arch and CUDA version that it sees
-describe, commands, folders    one of its specs as a manifest
-names, provider                the names `flashinfer/...`
-hook, serve                    its loader, answered from the cache
-journal, bypasses              what `record` and `run` learn from their child processes
-"""
+"""Serve an unmodified FlashInfer. Importing a module here imports neither it nor torch."""
 
 from kernelpkg.model.host import Target
 from kernelpkg.sources.find import register_provider

@@ -1,4 +1,4 @@
-"""Builds that pass FlashInfer's nvcc specs by. They cannot be served, so a journal lists them."""
+"""Note in the journal the builds that do not use an nvcc spec, since they cannot be served."""
 
 import functools
 import sys
@@ -14,10 +14,10 @@ _RECORDED_AS_FILES = "JitSpecCuteDsl"
 
 
 def note_bypasses(settings: Settings, nvcc_spec: type) -> None:
-    def noting(original: Any, culprit: Callable[..., tuple[str, str] | None]) -> Any:
+    def noting(original: Any, uncovered: Callable[..., tuple[str, str] | None]) -> Any:
         @functools.wraps(original)
         def function(*args: Any, **options: Any) -> Any:
-            if found := culprit(*args, **options):
+            if found := uncovered(*args, **options):
                 name, builder = names.module_name(found[0]), found[1]
                 journal.note(
                     settings, journal.Event(name, "not covered", f"it is built by {builder}")

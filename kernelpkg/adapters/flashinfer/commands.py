@@ -5,16 +5,12 @@ import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kernelpkg.errors import HostError
+from kernelpkg.jit.adapter import NotCovered
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.flags import split_search_dirs, tokenize
 
 _SEARCH = re.compile(r"(-I|-isystem )(/.*|\$cuda_home.*)")
 _PLAIN = re.compile(r"[\w=,.+-]+")
-
-
-class NotCovered(HostError):
-    """A module that kernelpkg cannot stand for, and that FlashInfer must build by itself."""
 
 
 class Command(NamedTuple):

@@ -8,14 +8,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from kernelpkg.adapters.flashinfer import names
-from kernelpkg.adapters.flashinfer.commands import Command, NotCovered, read_command, split
-from kernelpkg.adapters.flashinfer.folders import Folders
+from kernelpkg.adapters.flashinfer.commands import Command, read_command, split
 from kernelpkg.adapters.flashinfer.installed import part, seeing_cuda
 from kernelpkg.errors import InputError
-from kernelpkg.model.arch import Arch, Cuda
-from kernelpkg.model.flags import tokenize
+from kernelpkg.files import list_folder
+from kernelpkg.host.facts import package_folder
+from kernelpkg.jit.adapter import NotCovered
+from kernelpkg.jit.own_files import Workspace, bind_copy
+from kernelpkg.model.arch import Cuda
 from kernelpkg.model.manifest import Manifest
-from kernelpkg.sources.local import Sources, bind
+from kernelpkg.sources.local import Sources
 
 _TOOLKIT = "$cuda_home"
 # The fields of a spec that are handled here. Any other, if set, might change the build unseen.
@@ -31,18 +33,11 @@ def describe(spec: Any, cuda: Cuda) -> Sources:
     _check_fields(spec)
     try:
         with seeing_cuda(cuda):
-            return _bound(_manifest(spec))
+            return bind_copy(_manifest(spec), _workspace())
     except InputError as error:
         raise NotCovered(error.message, error.hint) from None
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise NotCovered(f"its build commands cannot be read from FlashInfer: {error!r}") from None
-
-
-def narrowed(sources: Sources, gpu: Arch) -> Sources | None:
-    """Return `sources` with only its best arch for `gpu`, or None. The recipe key is unchanged."""
-    runnable = [arch for arch in sources.manifest.archs if arch.runs_on(gpu)]
-    best = min(runnable, key=lambda arch: arch.preference, default=None)
-    return sources._replace(manifest=sources.manifest._replace(archs=(best,))) if best else None
 
 
 def _check_fields(spec: Any) -> None:
@@ -53,14 +48,17 @@ def _check_fields(spec: Any) -> None:
             raise NotCovered(f"it sets {field}, which kernelpkg does not know")
 
 
-def _bound(manifest: Manifest) -> Sources:
-    options = tokenize(manifest.flags + manifest.cxx_flags)
-    forced = [o.value for o in options if o.name == "-include" and os.path.isabs(o.words[-1])]
-    folders = Folders()
-    folders.add((*manifest.sources, *forced), manifest.include_dirs + manifest.system_include_dirs)
-    manifest = manifest.rewrite(folders.ref, folders.contract)
-    in_order = tuple(sorted(manifest.sources))  # some generators glob, in no fixed order
-    return bind(manifest._replace(sources=in_order), folders.copy())
+def _workspace() -> Workspace:
+    env, package = part("jit.env"), package_folder("flashinfer") or ""
+    packaged = {package: "${flashinfer}"}
+    for name in list_folder(f"{package}/data"):  # symlinks in an editable install
+        packaged[os.path.realpath(f"{package}/data/{name}")] = f"${{flashinfer}}/data/{name}"
+    folders = {
+        "generated": os.path.realpath(env.FLASHINFER_GEN_SRC_DIR),
+        "cached_ops": os.path.realpath(env.FLASHINFER_JIT_DIR),
+        "cubins": os.path.realpath(env.FLASHINFER_CUBIN_DIR),  # links to headers are in flashinfer/
+    }
+    return Workspace(env.FLASHINFER_WORKSPACE_DIR / "kernelpkg", folders, packaged, "flashinfer")
 
 
 def _manifest(spec: Any) -> Manifest:

@@ -1,8 +1,8 @@
-"""FlashInfer's loader, answered from kernelpkg's cache.
+"""Make FlashInfer's loader take its libraries from kernelpkg's cache.
 
-For a module that is served, every way to FlashInfer's compiler is closed, and so is its match of
-prebuilt libraries by name, which cannot tell a patched source from the original. FlashInfer is
-given the library itself, so nothing of this is in the path of a kernel's call.
+For a module that is served, this replaces both FlashInfer's compiler and its lookup of prebuilt
+libraries, which goes by name and so cannot tell a patched source from the original. FlashInfer gets
+the library itself, so a kernel's call does not pass through kernelpkg.
 """
 
 import functools
@@ -18,10 +18,11 @@ from typing import Any
 from kernelpkg import log
 from kernelpkg.adapters.flashinfer import installed, names, own_build
 from kernelpkg.adapters.flashinfer.bypasses import note_bypasses
-from kernelpkg.adapters.flashinfer.commands import NotCovered
-from kernelpkg.adapters.flashinfer.serve import Request
+from kernelpkg.adapters.flashinfer.describe import describe
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import KernelpkgError, MissError
+from kernelpkg.jit import serve
+from kernelpkg.jit.adapter import JitAdapter, NotCovered
 from kernelpkg.jit.patching import replace_function
 from kernelpkg.model.arch import Cuda
 from kernelpkg.runtime import journal
@@ -31,15 +32,25 @@ from kernelpkg.startup._kernelpkg.imports import after_import, before_import
 
 SUPPORTED = "install FlashInfer 0.6.14 or newer, or upgrade kernelpkg"
 
+ADAPTER = JitAdapter(
+    "FlashInfer",
+    name_of=lambda spec: names.module_name(spec.name),
+    describe=lambda spec, settings: describe(spec, installed.cuda_version(settings.cuda)),
+    has_own_build=own_build.is_up_to_date,
+    dispatches=lambda spec: hasattr(type(spec), "aot_artifacts"),  # from 0.7
+    arch_variable=installed.ARCH_LIST,
+    no_jit_variable="FLASHINFER_DISABLE_JIT",
+)
+
 _SPEC_NEEDS = ("build_and_load", "build", "load", "aot_path", "jit_library_path")
 _FLAG_NEEDS = ("build_common_cflags", "build_cflags", "build_cuda_cflags", "parse_env_flags")
-_ENTRIES = "_kernelpkg_entries"  # on a spec: what it was given last
+_ENTRIES = "_kernelpkg_entries"  # an attribute of a spec: the entries that it was last given
 _NOWHERE = Path(os.devnull, "not-cached")
 _JOBS_AT_ONCE = 4
 
 
 class _Served:
-    """Which modules kernelpkg answers for: all, or those that were asked for by name."""
+    """The modules that kernelpkg serves: all of them, or those that were asked for by name."""
 
     def __init__(self) -> None:
         self.all = False
@@ -93,7 +104,7 @@ def _prepare_import() -> None:
 
 
 def _pin_cuda() -> None:
-    """A module that FlashInfer compiles beside a few served ones must still follow its nvcc."""
+    """Fix the CUDA version that FlashInfer sees, unless it still compiles some modules itself."""
     if _served.all:
         _served.cuda = installed.cuda_version(load_settings().cuda)
     installed.pin_cuda(lambda: _served.cuda)
@@ -102,7 +113,7 @@ def _pin_cuda() -> None:
 def _attach() -> None:
     if problem := why_not_attachable():
         if _served.all:
-            _step_aside("flashinfer", NotCovered(problem, SUPPORTED))
+            serve.leave_to_tool(ADAPTER, "flashinfer", NotCovered(problem, SUPPORTED))
         return
     if _served.all and "flashinfer_jit_cache" in sys.modules:
         log.warn_once("flashinfer-jit-cache is not used: nothing says which sources it is from")
@@ -144,7 +155,7 @@ def _build(original: Any, spec: Any, *args: Any, **options: Any) -> None:
 
 
 def _load(original: Any, spec: Any, so_path: Path | None = None) -> Any:
-    """Through FlashInfer's own `load`, which applies the module's adapter."""
+    """Load the library through FlashInfer's own `load`, which may wrap the module."""
     if so_path is None or Path(so_path) == spec.jit_library_path:
         entries = getattr(spec, _ENTRIES) or _obtain(spec)
         so_path = Path(library_path(entries[0])) if entries else spec.jit_library_path
@@ -189,8 +200,10 @@ def _build_many(original: Any) -> Callable[..., None]:
 
 
 def _artifacts_by_name(original: Any) -> Callable[[str], Any]:
-    """A name alone proves nothing. But an H100 asks this to choose its fused MoE module, and
-    takes a variant that no farm has built unless it hears that the generic one can be had."""
+    """Answer that no served module is prebuilt, except the generic fused MoE.
+
+    On an H100, FlashInfer otherwise chooses a tuned variant of it, which no farm has built.
+    """
 
     def get_aot_artifacts(module_name: str) -> Any:
         if module_name not in _served:
@@ -203,43 +216,25 @@ def _artifacts_by_name(original: Any) -> Callable[[str], Any]:
 
 
 def _obtain(spec: Any) -> list[Entry]:
-    """Waits for the spec's bundles. There are none if FlashInfer is to build it."""
-    entries = []
+    """Wait for the spec's bundles and return them. Return none if FlashInfer is to build it."""
+    setattr(spec, _ENTRIES, ())
     try:
-        try:
-            request = Request(spec)
-            if not request.is_left_to(lambda: own_build.is_up_to_date(spec, request.sources)):
-                entries = request.obtain()
-        except NotCovered as error:
-            _step_aside(names.module_name(spec.name), error)
+        setattr(spec, _ENTRIES, serve.obtain(ADAPTER, spec))
     except KernelpkgError as error:
         raise _as_flashinfers(error, spec) from None
-    finally:
-        setattr(spec, _ENTRIES, entries)
-    return entries
-
-
-def _peek(spec: Any) -> list[Entry]:
-    """FlashInfer probes many modules that it never loads, so this starts and records nothing."""
-    if not getattr(spec, _ENTRIES):
-        with suppress(KernelpkgError):
-            setattr(spec, _ENTRIES, Request(spec).cached())
     return list(getattr(spec, _ENTRIES))
 
 
-def _step_aside(name: str, why: NotCovered) -> None:
-    """Leave it to FlashInfer, unless the settings forbid compiling."""
-    settings = load_settings()
-    journal.note(settings, journal.Event(name, "not covered", why.message))
-    message = f"{name} is not covered: {why.message}"
-    if settings.lock or settings.on_miss == "error":
-        setting = "KERNELPKG_LOCK" if settings.lock else "KERNELPKG_ON_MISS"
-        raise MissError(message, why.hint or f"unset {setting} to let FlashInfer compile it")
-    log.warn_once(f"{message}; FlashInfer compiles it by itself")
+def _peek(spec: Any) -> list[Entry]:
+    """Return the cached entries, and start nothing: FlashInfer probes modules it never loads."""
+    if not getattr(spec, _ENTRIES):
+        with suppress(KernelpkgError):
+            setattr(spec, _ENTRIES, serve.Request(ADAPTER, spec).cached())
+    return list(getattr(spec, _ENTRIES))
 
 
 def _as_flashinfers(error: KernelpkgError, spec: Any) -> KernelpkgError:
-    """Callers that have another backend catch FlashInfer's error for a missing module."""
+    """Make the error a MissingJITCacheError too, which callers catch to use another backend."""
     theirs = getattr(installed.part("jit.core"), "MissingJITCacheError", RuntimeError)
     both: KernelpkgError = _error_class(theirs)(error.message, error.hint)
     vars(both)["spec"] = spec

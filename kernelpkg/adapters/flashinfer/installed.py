@@ -1,4 +1,4 @@
-"""The installed FlashInfer, made to see the same target on a farm as in a pod.
+"""Make the installed FlashInfer see the same target on a farm as in a pod.
 
 Its generators choose flags by the arch list, which it fixes at import, and by the CUDA version,
 which it takes from nvcc where there is one and from torch where there is none.
@@ -33,18 +33,18 @@ _retargeting = threading.RLock()
 
 
 def part(name: str) -> Any:
-    """One of FlashInfer's modules, such as `jit.core`."""
+    """Import one of FlashInfer's modules, such as `jit.core`."""
     return importlib.import_module(f"flashinfer.{name}")
 
 
 def cuda_version(declared: Cuda | None) -> Cuda:
-    """nvcc has no say, since a pod may have none."""
+    """Return the declared CUDA version, or else torch's. Never nvcc's: a pod may have none."""
     of_torch = facts.lookup("cuda")
     return declared or (parse_cuda(of_torch) if of_torch else _ASSUMED_CUDA)
 
 
 def compiled_arch(gpu: Arch, cuda: Cuda) -> Arch:
-    """What FlashInfer compiles for on this GPU. An explicit suffix is kept."""
+    """Return the arch that FlashInfer compiles for on this GPU. An explicit suffix is kept."""
     if gpu.suffix or gpu.major < 9:
         return gpu
     family = gpu.capability == (12, 0) and cuda >= _FIRST_WITH_FAMILIES
@@ -57,7 +57,7 @@ def arch_list(gpus: Iterable[Arch], cuda: Cuda) -> str:
 
 
 def prepare_import(settings: Settings) -> None:
-    """Pass on a declared arch, and see that FlashInfer has a workspace that it can write."""
+    """Pass on a declared arch, and give FlashInfer a workspace that it can write."""
     if settings.arch:
         os.environ.setdefault(ARCH_LIST, arch_list(settings.arch, cuda_version(settings.cuda)))
     if os.path.expanduser("~") == "~":  # FlashInfer asks for a home even where it needs none
@@ -73,7 +73,7 @@ def prepare_import(settings: Settings) -> None:
 
 
 def pin_cuda(default: Callable[[], Cuda | None]) -> None:
-    """Answer in the compilers' place, where `seeing_cuda` or else `default` gives a version."""
+    """Stop FlashInfer from asking nvcc, where `seeing_cuda` or `default` gives a version."""
     from packaging.version import Version  # FlashInfer's dependency
 
     def answering(answer: Callable[[Cuda], object]) -> Callable[[Any], Any]:
@@ -95,7 +95,7 @@ def pin_cuda(default: Callable[[], Cuda | None]) -> None:
 
 @contextmanager
 def seeing_cuda(cuda: Cuda) -> Iterator[None]:
-    """In this thread alone."""
+    """Make FlashInfer see this CUDA version, in this thread alone."""
     token = _cuda.set(cuda)
     try:
         yield
@@ -105,7 +105,7 @@ def seeing_cuda(cuda: Cuda) -> Iterator[None]:
 
 @contextmanager
 def seeing_arch(arch: Arch) -> Iterator[None]:
-    """As if FlashInfer had been imported for `arch` alone. On a host of that arch, it was."""
+    """Make FlashInfer generate modules as if it had been imported for `arch` alone."""
     archs = part("jit.core").current_compilation_context.TARGET_CUDA_ARCHS
     wanted = {(arch.major, f"{arch.minor}{arch.suffix}")}
     with _retargeting, ExitStack() as undo:
@@ -121,7 +121,7 @@ def seeing_arch(arch: Arch) -> Iterator[None]:
 
 
 def _refill(items: set[Any], new: set[Any]) -> None:
-    """In place, because FlashInfer's modules share the one set."""
+    """Replace a set's items in place, because FlashInfer's modules share that set."""
     items.update(new)
     items.intersection_update(new)
 

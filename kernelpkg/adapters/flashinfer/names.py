@@ -1,4 +1,4 @@
-"""kernelpkg's name for each of FlashInfer's modules, and the generator that a name stands for."""
+"""Map FlashInfer's module names to kernelpkg's, and kernelpkg's to FlashInfer's generators."""
 
 import re
 
@@ -24,7 +24,7 @@ _MOE_BACKENDS = {89: 89, 90: 90, 100: 100, 103: 103, 107: 100, 110: 100, 120: 12
 
 
 class UnsupportedTarget(HostError, InputError):
-    """To a server, a module that has failed; to a command, a target to pass over."""
+    """FlashInfer has no such module for this target. `get` fails on it, and `build` skips it."""
 
 
 def module_name(spec_name: str) -> str:
@@ -38,7 +38,7 @@ def module_name(spec_name: str) -> str:
 
 
 def generator_path(short: str, arch: Arch) -> str:
-    """Below `flashinfer`."""
+    """Return the import path of a short name's generator, below the package `flashinfer`."""
     backend = _MOE_BACKENDS.get(arch.major * 10 + arch.minor)
     if short == "fused_moe" and backend is None:
         raise UnsupportedTarget(f"FlashInfer has no fused MoE for {arch}", "it needs 8.9 or newer")

@@ -1,4 +1,4 @@
-"""The names `flashinfer/...`: run the generator that one stands for, for any target."""
+"""Give the sources for a name such as `flashinfer/topk`, by running its generator."""
 
 import importlib
 import inspect
@@ -6,11 +6,12 @@ import sys
 from typing import Any
 
 from kernelpkg.adapters.flashinfer import hook, installed, names
-from kernelpkg.adapters.flashinfer.commands import NotCovered
-from kernelpkg.adapters.flashinfer.describe import describe, narrowed
+from kernelpkg.adapters.flashinfer.describe import describe
 from kernelpkg.errors import HostError, InputError, KernelpkgError
 from kernelpkg.host import facts
+from kernelpkg.jit.adapter import NotCovered
 from kernelpkg.jit.patching import imported_modules
+from kernelpkg.jit.serve import narrowed
 from kernelpkg.model import user_toml
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Target
@@ -20,7 +21,7 @@ _RECORD = "`kernelpkg record -o DIR -- COMMAND` writes its manifest"
 
 
 def provide(name: str, target: Target) -> Sources:
-    """From here on, FlashInfer in this process gets that module from kernelpkg too."""
+    """Return a module's sources for a target, and serve it to FlashInfer in this process."""
     if target.arch is None:
         raise InputError(f"{name} is generated for one arch at a time", "name one with --arch")
     cuda = installed.cuda_version(target.cuda)
@@ -28,14 +29,14 @@ def provide(name: str, target: Target) -> Sources:
     try:
         with installed.seeing_cuda(cuda):
             _import_flashinfer(name)
-            hook.serve_one(name)  # a generator may ask what can be had
+            hook.serve_one(name)  # a generator may ask which modules are prebuilt
             with installed.seeing_arch(arch):
                 sources = describe(_generate(name, _find_generator(name, arch)), cuda)
     except NotCovered as error:
         raise HostError(f"{name} is not covered: {error.message}", error.hint) from None
     except KernelpkgError:
         raise
-    except Exception as error:  # a generator raises what it likes for a target that it refuses
+    except Exception as error:  # generators refuse a target with errors of any type
         raise names.UnsupportedTarget(
             f"FlashInfer cannot generate {name} for {Target(arch, cuda)}: {_summary(error)}",
             "check that this module supports that arch and CUDA version",
@@ -74,12 +75,12 @@ def _find_generator(name: str, arch: Arch) -> Any:
     path = name.removeprefix(names.PREFIX).replace(":", ".")
     if path in names.SHORT_NAMES:
         path = names.generator_path(path, arch)
-        if generator := _at(f"flashinfer.{path}"):
+        if generator := _function_at(f"flashinfer.{path}"):
             return generator
         version = sys.modules["flashinfer"].__version__
         raise HostError(f"FlashInfer {version} has no {name} ({path})", "upgrade FlashInfer")
     if "." in path:
-        if generator := _at(f"flashinfer.{path}") or _at(path):
+        if generator := _function_at(f"flashinfer.{path}") or _function_at(path):
             return generator
     else:
         for module in imported_modules("flashinfer"):
@@ -92,8 +93,8 @@ def _find_generator(name: str, arch: Arch) -> Any:
     )
 
 
-def _at(path: str) -> Any:
-    """The function at an import path, or None."""
+def _function_at(path: str) -> Any:
+    """Return the function at an import path, or None."""
     module, _, function = path.rpartition(".")
     if not all(map(str.isidentifier, path.split("."))):
         return None
@@ -124,7 +125,7 @@ def _generate(name: str, generator: Any) -> Any:
 
 
 def _forget_specs(generator: Any) -> None:
-    """Some generators remember their first result, whichever target that was for."""
+    """Clear the generators' caches, which hold a spec for whichever target came first."""
     siblings = getattr(inspect.unwrap(generator), "__globals__", {})
     for function in (generator, *(f for name, f in siblings.items() if "gen_" in name)):
         if hasattr(function, "cache_clear"):

@@ -11,8 +11,9 @@ from flashinfer import aot
 from flashinfer.jit.core import jit_spec_registry
 from torch.utils import cpp_extension
 
-from kernelpkg.adapters.flashinfer.commands import NotCovered
-from kernelpkg.adapters.flashinfer.serve import Request
+from kernelpkg.adapters.flashinfer.hook import ADAPTER
+from kernelpkg.jit.adapter import NotCovered
+from kernelpkg.jit.serve import Request
 from kernelpkg.runtime import journal
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import find
@@ -27,7 +28,7 @@ def requests():
     aot.register_default_modules()
     for _, spec in sorted(jit_spec_registry.get_all_specs().items()):
         try:
-            yield Request(spec)
+            yield Request(ADAPTER, spec)
         except NotCovered as error:
             print(f"{spec.name}: {error.message}", file=sys.stderr)
 

@@ -1,9 +1,7 @@
-"""Turn a spec's paths into refs, and copy those of its files that are in no installed package.
+"""Turn a manifest's paths into refs, and copy those of its files that no installed package holds.
 
-The copy is the module's own root. It has the same layout on every machine:
-
-    generated/, cached_ops/, cubins/    from FlashInfer's folders of those names
-    outside/                            from anywhere else, below the files' common parent
+The copy is the module's own root. It has the same layout on every machine: a folder for each of
+the tool's workspace folders, and `outside/` for files from anywhere else.
 """
 
 import os
@@ -12,41 +10,51 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from kernelpkg.adapters.flashinfer.commands import NotCovered
-from kernelpkg.adapters.flashinfer.installed import part
-from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
+from kernelpkg.files import read_bounded, write_atomically, writing_to
 from kernelpkg.host.facts import package_folder
+from kernelpkg.jit.adapter import NotCovered
 from kernelpkg.model import codec, refs
+from kernelpkg.model.flags import tokenize
 from kernelpkg.model.limits import MIB
+from kernelpkg.model.manifest import Manifest
 from kernelpkg.sources.hashing import hash_source, stamp_of
 from kernelpkg.sources.includes import quoted_names
+from kernelpkg.sources.local import Sources, bind
 
-_WORKSPACE = {
-    "generated": "FLASHINFER_GEN_SRC_DIR",
-    "cached_ops": "FLASHINFER_JIT_DIR",
-    "cubins": "FLASHINFER_CUBIN_DIR",
-}
 _SOURCE = re.compile(r"[^.]+|.*\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hxx|inc|inl|ipp|tcc|def)")
 _MOST_ENTRIES = 20_000
 _MOST_BYTES = 256 * MIB
 _REWRITE_SECONDS = 1.0
 
 
-class Folders:
-    """The files of one spec. Call `add` first, then `ref`, `contract` and `copy`."""
+class Workspace(NamedTuple):
+    """Where a tool keeps its files. All paths are real paths."""
 
-    def __init__(self) -> None:
-        env = part("jit.env")
-        self._copies: Path = env.FLASHINFER_WORKSPACE_DIR / "kernelpkg"
-        self._workspace = {
-            name: os.path.realpath(getattr(env, v)) for name, v in _WORKSPACE.items()
-        }
-        package = package_folder("flashinfer") or ""
-        self._known = {package: "${flashinfer}"}
-        for name in list_folder(f"{package}/data"):  # symlinks in an editable install
-            self._known[os.path.realpath(f"{package}/data/{name}")] = f"${{flashinfer}}/data/{name}"
-        self._known |= {folder: name for name, folder in self._workspace.items()}
+    copies: Path  # where kernelpkg may put the copies
+    folders: Mapping[str, str]  # those that all of its modules share, by their names in a copy
+    packaged: Mapping[str, str]  # the ref of each folder of its package
+    shared_headers: str = ""  # the subfolder of a shared folder that any module may include from
+
+
+def bind_copy(manifest: Manifest, workspace: Workspace) -> Sources:
+    """Return the sources of a manifest that has absolute paths, with a key that has none."""
+    options = tokenize(manifest.flags + manifest.cxx_flags)
+    forced = [o.value for o in options if o.name == "-include" and os.path.isabs(o.words[-1])]
+    files = _OwnFiles(workspace)
+    files.add((*manifest.sources, *forced), manifest.include_dirs + manifest.system_include_dirs)
+    manifest = manifest.rewrite(files.ref, files.contract)
+    in_order = tuple(sorted(manifest.sources))  # some generators glob, in no fixed order
+    return bind(manifest._replace(sources=in_order), files.copy())
+
+
+class _OwnFiles:
+    """The files of one module. Call `add` first, then `ref`, `contract` and `copy`."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._copies, self._workspace, packaged, self._shared_headers = workspace
+        self._known = {**packaged, **{folder: name for name, folder in self._workspace.items()}}
         self._files: dict[str, bytes] = {}
         self._searched: list[str] = []
         self._size = 0
@@ -58,9 +66,8 @@ class Folders:
         for folder in dict.fromkeys((*self._searched, *beside)):
             if folder not in self._workspace.values():
                 files += _sources_in(folder)
-            elif folder in self._searched:
-                # All modules share this folder. Take only the links to downloaded headers.
-                files += _sources_in(f"{folder}/flashinfer")
+            elif folder in self._searched and self._shared_headers:
+                files += _sources_in(f"{folder}/{self._shared_headers}")
         while files:
             if (file := files.pop()) not in self._files:
                 self._files[file] = _read_whole(file)
