@@ -43,7 +43,7 @@ class CacheAdapter(NamedTuple):
     strip: str = ""  # a prefix of a module's paths that is not part of the cache
 
     # "usual": `run` uses the tool's own folder, and `record` an empty one.
-    # "private": both use a temporary folder, and `run` keeps new results in kernelpkg's cache.
+    # "private": both use a temporary folder; `run` keeps new tuning results in kernelpkg's cache.
     # "shared": both use the tool's own folder.
     # "fixed": the same, and the variable is not set even if that folder is read-only.
     placement: Literal["usual", "private", "shared", "fixed"] = "usual"

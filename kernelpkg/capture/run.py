@@ -43,7 +43,8 @@ def run(
         if not gates:
             modules.prepare()
         watcher = ProcessWatcher(session.work, find_secrets=False)
-        ending = supervise(command, session, watcher, gates, modules.prepare)
+        meanwhile = (lambda: modules.prepare(has_started=True)) if gates else None
+        ending = supervise(command, session, watcher, gates, meanwhile)
         session.keep_tuning()
         evidence = gather(session, watcher.sightings)
         caches, work = judge(session.folders, evidence, modules.recorded_keys)
@@ -74,20 +75,20 @@ class _Modules:
         self._session = session
         self._supply = supply
         self._settings = settings
-        self._has_begun = False
 
-    def prepare(self) -> None:
-        """Get each module and seed each cache, once. Raise on a miss only under ON_MISS=error."""
-        if self._has_begun:
-            return
-        self._has_begun = True
+    def prepare(self, has_started: bool = False) -> None:
+        """Get each module and seed each cache.
+
+        Before the command has started, this raises for bad input, and for a miss under
+        ON_MISS=error. Any other trouble makes a cold start.
+        """
         is_strict = self._settings.on_miss == "error"
         try:
             self._session.restore_tuning()
             self._session.link_own_files()
             self._seed_all(self._obtain(), is_strict)
-        except HostError as error:
-            if is_strict:
+        except KernelpkgError as error:
+            if is_strict or not (has_started or isinstance(error, HostError)):
                 raise
             log.warn(f"starting cold: {error}")
             self.unused = dict.fromkeys(self.unused, error.message)

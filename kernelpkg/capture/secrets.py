@@ -47,6 +47,8 @@ def name_of_secret_in(content: bytes, secrets: Mapping[str, str]) -> str | None:
 def _secrets_of(name: str, value: str) -> dict[str, str]:
     if name == "KERNELPKG_TOKENS":
         return {item.partition("=")[2].strip(): name for item in value.split(",")}
-    if not _NAME.search(name) or _NOT_THE_SECRET.search(name) or os.path.exists(value):
+    is_path = value.startswith("/") and os.path.exists(value)
+    is_count = re.fullmatch("[0-9]{1,7}", value) and "PASS" not in name.upper()  # TOKEN_LIMIT
+    if not _NAME.search(name) or _NOT_THE_SECRET.search(name) or is_path or is_count:
         return {}
     return dict.fromkeys([value, *map(str.strip, value.split(","))], name)

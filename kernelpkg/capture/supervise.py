@@ -30,7 +30,7 @@ def supervise(
     session: Session,
     watcher: ProcessWatcher,
     gates: Sequence[str] = (),
-    meanwhile: Callable[[], None] = lambda: None,
+    meanwhile: Callable[[], None] | None = None,
 ) -> child.Ending:
     """Run the command to its end.
 
@@ -46,7 +46,8 @@ def supervise(
 
     def serve() -> None:
         try:
-            meanwhile()
+            if meanwhile:
+                meanwhile()
         finally:
             _poll(lambda: _answer_requests(session), ended)
 

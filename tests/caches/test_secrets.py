@@ -62,14 +62,18 @@ def test_a_hint_does_not_repeat_a_command_that_holds_a_secret():
 
 def test_ordinary_settings_are_not_taken_for_secrets():
     env = {
-        "MAX_NUM_BATCHED_TOKENS": "131072",
+        "TOKEN_LIMIT": "131072",
         "TOKENIZERS_PARALLELISM": "recorded",
         "SSH_AUTH_SOCK": "recorded",
         "HF_TOKEN_PATH": "recorded",
         "SHORT_KEY": "rec",
     }
     kernelpkg(
-        "record", "-o", "recorded", *tool(GEMM, OTHER_GEMM), env=env | {"CONTENT": "recorded"}
+        "record",
+        "-o",
+        "recorded",
+        *tool(GEMM, OTHER_GEMM),
+        env=env | {"CONTENT": "recorded 131072"},
     )
     assert len(recorded()) == 3
 

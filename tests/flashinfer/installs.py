@@ -28,20 +28,20 @@ def using(site, workspace, *more):
 
 
 def copy_of(version, folder):
-    """Of hard links where it can be: change a file only with `rewrite`."""
+    """Of the headers, the JIT's code and the top-level files. The rest are symbolic links.
 
-    def link(source, target):
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copy2(source, target)
-
-    def unneeded(parent, names):
-        is_csrc = parent.endswith("/data/csrc")
-        return [name for name in names if is_csrc and os.path.isdir(f"{parent}/{name}")]
-
-    source = install(version) / "flashinfer"
-    shutil.copytree(source, folder / "flashinfer", copy_function=link, ignore=unneeded)
+    A hard link would change the original's ctime, which spoils another test's build.
+    """
+    source, target = install(version) / "flashinfer", folder / "flashinfer"
+    (target / "data").mkdir(parents=True)
+    for path in (*source.iterdir(), *source.glob("data/*")):
+        name = str(path.relative_to(source))
+        if name in ("jit", "data/include"):
+            shutil.copytree(path, target / name)
+        elif path.is_file():
+            shutil.copy2(path, target / name)
+        elif name not in ("data", "__pycache__"):
+            (target / name).symlink_to(path)
     return folder
 
 
@@ -49,5 +49,4 @@ def rewrite(site, name, change):
     path = site / "flashinfer" / name
     text = path.read_text()
     assert change(text) != text
-    path.unlink()
     path.write_text(change(text))

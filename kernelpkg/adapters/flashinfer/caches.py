@@ -82,8 +82,9 @@ ADAPTERS = (
         "trtllm-deepgemm",
         "TRTLLM_DG_CACHE_DIR",
         in_home(".tensorrt_llm"),
-        binds=(*TUNED, *packages("tensorrt-llm")),  # its own key is the shape alone
+        binds=(*TUNED, *packages("tensorrt-llm")),
         entry=FOLDERS,
+        placement="private",  # its key is the shape alone, so a seeded kernel must not stay behind
     ),
     CacheAdapter(
         "flashinfer-cute-dsl",
