@@ -1,5 +1,7 @@
 """Every cache that `record` and `run` know. docs/adapters.md says how to add one."""
 
+import os
+
 from kernelpkg.adapters import inductor, triton, vllm
 from kernelpkg.adapters.defaults import in_home, in_temp, sglang_root
 from kernelpkg.adapters.flashinfer import caches as flashinfer
@@ -10,15 +12,38 @@ from kernelpkg.capture.adapter import (
     CacheAdapter,
     packages,
 )
+from kernelpkg.host.facts import package_folder
+
+_SGLANG_KERNELS = ("sgl-kernel", "sglang-kernel")
+
+
+def _deepgemm_default() -> str:
+    """Return DeepGEMM's own folder, which moved when it took up the library deep_jit."""
+    if os.path.isdir(f"{package_folder('deep_gemm')}/include/deep_jit"):
+        return os.environ.get("DJ_JIT_CACHE_DIR") or "~/.dj"
+    return "~/.deep_gemm"
+
 
 _OTHERS = (
     CacheAdapter(
         "deepgemm",
         "DG_JIT_CACHE_DIR",
-        in_home(".deep_gemm"),
-        binds=(*packages("deep-gemm", "vllm", "sgl-kernel", "sglang-kernel"), "cuda"),
+        _deepgemm_default,
+        separator=":",
+        binds=(*packages("deep-gemm", "sgl-deep-gemm", "vllm", *_SGLANG_KERNELS), "cuda"),
+        dotfile=".committed",  # without it, recent releases compile the entry again
         entry=FOLDERS,
         chosen_by=("vllm", *ENGINES_WITH_DEFAULTS),
+    ),
+    CacheAdapter(
+        "tilelang",
+        "TILELANG_CACHE_DIR",
+        in_home(".tilelang/cache"),
+        # Its own key leaves out nvcc and tvm-ffi, and the GPU that its autotuner measured.
+        binds=(*packages("tilelang", "apache-tvm-ffi"), *HOST_CODE, "glibc", "cuda", "gpu"),
+        files=r"(.*/)?(kernels|autotuner|cuda-binaries)/.+",
+        entry=r"(.*/)?(kernels|autotuner|cuda-binaries)/[^/]+",
+        callers=("tilelang", "tvm"),
     ),
     CacheAdapter(
         "cute-dsl",
@@ -61,7 +86,6 @@ _UNCOVERED = tuple(
         name, variable, default, within, files="", markers=r".*\.(so|o|cubin)", placement="fixed"
     )
     for name, variable, default, within in (
-        ("tilelang", "TILELANG_CACHE_DIR", in_home(".tilelang/cache"), ""),
         ("quack", "QUACK_CACHE_DIR", in_temp("{user}/quack_cache"), ""),
         (
             "flash-attention-cute",

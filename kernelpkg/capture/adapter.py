@@ -1,5 +1,6 @@
 """What `record` and `run` need to know about one tool's cache."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -27,11 +28,13 @@ class CacheAdapter(NamedTuple):
     name: str  # the last part of its module's name
     variable: str  # the environment variable that names its folder
     default: Callable[[], str]  # returns the folder that the tool uses when that is unset
+    separator: str = ""  # if the variable may list folders, of which the first is written
     within: str = ""  # where the cache is in that folder, if the folder holds more
     binds: tuple[str, ...] = ()  # the facts that its files depend on, beside the GPU's arch
     verb: Literal["compiled", "tuned", "fetched"] = "compiled"  # how the tool fills it
 
     files: str = r".*"  # the only files that are recorded and seeded; none if it is empty
+    dotfile: str = ""  # the name of a hidden file that belongs to an entry; others are scratch
     entry: str = r".*"  # the start of a path that its entry's files share; they travel together
     markers: str = ""  # files whose appearance shows work, if those are not just `files`
     rewrites: bool = False  # the tool writes a file back unchanged, which is no sign of work
@@ -65,11 +68,18 @@ class CacheAdapter(NamedTuple):
 
     def holds(self, path: str) -> bool:
         """Return True if the file is one to record and to seed."""
-        return bool(re.fullmatch(self.files, path)) and not _SCRATCH.search(path)
+        is_scratch = _SCRATCH.search(path.removesuffix(self.dotfile))
+        return bool(re.fullmatch(self.files, path)) and not is_scratch
 
     def shows_work(self, path: str) -> bool:
         """Return True if writing the file means that something was compiled, tuned or fetched."""
-        return bool(re.fullmatch(self.markers, path)) if self.markers else self.holds(path)
+        if self.markers:
+            return bool(re.fullmatch(self.markers, path))
+        return self.holds(path) and not _SCRATCH.search(path)  # a hit may touch the dotfile
+
+    def folder_in(self, value: str) -> str:
+        """Return the folder that the tool writes to when its variable has this value."""
+        return os.path.expanduser(value.partition(self.separator)[0] if self.separator else value)
 
     def entry_of(self, path: str) -> str:
         """Return the name of the entry that a file belongs to."""

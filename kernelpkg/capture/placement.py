@@ -23,7 +23,7 @@ def place(adapter: CacheAdapter, work: Path, recording: bool, cleanup: ExitStack
     alone. `record` needs an empty one, or the recording would lack what was cached already.
     """
     chosen = os.environ.get(adapter.variable)
-    own = Path(os.path.expanduser(chosen or adapter.default()))
+    own = Path(adapter.folder_in(chosen or adapter.default()))
     has_home = bool(chosen) or own.is_absolute()
     own = own.absolute()
     starts_empty = recording and adapter.placement in ("usual", "private")

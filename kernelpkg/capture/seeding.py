@@ -73,7 +73,7 @@ def _seed_entry(folder: Folder, entry: str, wanted: Mapping[str, bytes], draft: 
                 ours.add(name)
     unlike = [name for name in found if found[name] != wanted[name]]
     if not unlike and len(found) == len(wanted):
-        return len(ours) == len(wanted)
+        return bool(ours)
     if any(_is_damaged(name, found[name], wanted[name]) for name in unlike):
         log.warn(f"{folder.adapter.name}: replaced the damaged entry {folder.path / entry}")
     elif unlike and (folder.adapter.is_tuning or not ours.issuperset(unlike)):
@@ -108,8 +108,8 @@ def _write_entry(folder: Folder, entry: str, wanted: Mapping[str, bytes], draft:
     try:
         (draft / entry).replace(folder.path / entry)
     except OSError:
-        # A relocated file lists the others, so it goes last.
-        relocated = folder.adapter.relocated
-        for name in sorted(wanted, key=lambda name: bool(re.fullmatch(relocated, name))):
+        # The file that lists the others, or that marks them as complete, goes last.
+        last = rf"{folder.adapter.relocated}|.*/\.[^/]+"
+        for name in sorted(wanted, key=lambda name: bool(re.fullmatch(last, name))):
             (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(folder.path / name)

@@ -74,13 +74,14 @@ class Session:
         for own, *_ in self.folders.values():
             own.watch()
 
-    def follow(self, variable: str, path: Path) -> None:
-        """Seed and watch a folder that the command has chosen for itself."""
+    def follow(self, variable: str, value: str, working_folder: str) -> None:
+        """Seed and watch the folder that a process of the command has set a variable to."""
         with self._seeding:
             for adapter in self.adapters:
                 if self._is_closed or adapter.variable != variable:
                     continue
                 known = self.folders[adapter.name]
+                path = Path(working_folder, adapter.folder_in(value))
                 if (path / adapter.within).resolve() in (f.path.resolve() for f in known):
                     continue
                 known.append(folder := self._folder(adapter, path))

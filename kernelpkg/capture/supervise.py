@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg.capture import child
@@ -81,5 +80,5 @@ def _answer_requests(session: Session) -> None:
             path = session.work / REQUESTS / name
             with suppress(OSError, ValueError, KeyError):  # a gate's request names no folder
                 request = json.loads(path.read_bytes())
-                session.follow(request["variable"], Path(request["folder"]))
+                session.follow(request["variable"], request["value"], request["cwd"])
             path.unlink(missing_ok=True)

@@ -18,6 +18,7 @@ EVERY_CACHE = {
     "sglang-autotune": "SGLANG_CACHE_DIR:flashinfer/autotune/abc/rank_0.json",
     "inductor": "TORCHINDUCTOR_CACHE_DIR:fxgraph/ab/fabc/graph",
     "inductor-cpu": "TORCHINDUCTOR_CACHE_DIR:ab/cabc.main.so",
+    "tilelang": "TILELANG_CACHE_DIR:0.1.12-x86_64/kernels/abc/executable.so",
     "cuda-driver": "CUDA_CACHE_PATH:a/b/c0de",
     "flashinfer-cubin": "FLASHINFER_CUBIN_DIR:abc/fmha/k.cubin",
     "triton": "TRITON_CACHE_DIR:KEY/add.cubin",

@@ -86,7 +86,11 @@ def test_which_command_lines_compile(line, source):
 
 
 @pytest.mark.parametrize(
-    "file", ["TILELANG_CACHE_DIR:.tilelang/cache/k/lib.so", "TVM_FFI_CACHE_DIR:.cache/tvm-ffi/a.so"]
+    "file",
+    [
+        "TORCH_EXTENSIONS_DIR:.cache/torch_extensions/k/k.so",
+        "TVM_FFI_CACHE_DIR:.cache/tvm-ffi/a.so",
+    ],
 )
 def test_a_cache_that_is_not_covered_still_counts(file):
     (work,) = run(*tool(file))[0]["work"]

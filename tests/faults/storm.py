@@ -92,7 +92,7 @@ def main(truth, seed, kills):
     for module in (
         "kernelpkg.registry.http",
         "kernelpkg.runtime.job",
-        "build_farm.local",
+        "build_farm.build",
         "filelock",
     ):
         importlib.import_module(module)

@@ -248,7 +248,7 @@ def test_the_journal_tells_served_from_compiled_and_from_not_covered(farm, tiny_
             tvm_ffi.cpp.load_inline("inline", no_such_option=True)
     """
     (folder := tmp_path / "journal").mkdir()
-    result = python(script, env=journal.environment(folder) | farm)
+    result = python(script, env=journal.environment(folder, record=True) | farm)
     assert [event[:2] for event in journal.read(folder)] == [
         ("flashinfer/broken", "failed"),
         ("flashinfer/embedding", "not covered"),
@@ -257,4 +257,4 @@ def test_the_journal_tells_served_from_compiled_and_from_not_covered(farm, tiny_
         ("flashinfer/tiny", "served"),
     ]
     assert "FlashInfer compiles it by itself" in result.stderr
-    assert journal.recorded_modules(folder) == {}
+    assert "flashinfer/embedding" not in journal.recorded_modules(folder)

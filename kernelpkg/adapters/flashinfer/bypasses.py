@@ -41,4 +41,5 @@ def note_bypasses(settings: Settings, nvcc_spec: type) -> None:
 
     base: Any = sys.modules["flashinfer.jit.core"].JitSpec
     base.build_and_load = noting(base.build_and_load, other_spec)
-    after_import("tvm_ffi.cpp", wrap_inline)
+    if journal.is_recording(settings):  # under `run` the call may be a hit, and a compile is seen
+        after_import("tvm_ffi.cpp", wrap_inline)

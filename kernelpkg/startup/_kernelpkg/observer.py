@@ -106,13 +106,13 @@ class Observer:
     def follow(self, variable: str, value: str) -> None:
         """Have a cache's new folder seeded and watched, and wait until it is."""
         if value and variable in self._plan["variables"]:
-            folder = os.path.abspath(os.path.expanduser(value))
+            value = os.path.expanduser(value)
             temporary = self._plan["variables"][variable]
-            if (variable, folder) not in self._followed and not any(
+            if (variable, value) not in self._followed and not any(
                 frame.f_code.co_name in temporary for frame in _frames()
             ):
-                self._ask(variable=variable, folder=folder)
-                self._followed.add((variable, folder))
+                self._ask(variable=variable, value=value)
+                self._followed.add((variable, value))
 
     def install(self) -> None:
         """Carry out the plan in this process."""
@@ -136,7 +136,7 @@ class Observer:
         path = f"{self._journal}/{REQUESTS}/{os.urandom(8).hex()}"
         with contextlib.suppress(OSError):
             with open(f"{path}.tmp", "w") as file:
-                json.dump(request, file)
+                json.dump({**request, "cwd": os.getcwd()}, file)
             os.rename(f"{path}.tmp", path)
             while os.path.exists(path) and os.path.exists(f"/proc/{self._plan['pid']}/cwd"):
                 time.sleep(0.002)
