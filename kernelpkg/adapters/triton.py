@@ -3,6 +3,7 @@
 import json
 import os
 import posixpath
+import sys
 from typing import TYPE_CHECKING, Any
 
 from kernelpkg.capture.adapter import (
@@ -33,13 +34,19 @@ def relocate_group(content: bytes, path: str) -> bytes:
 
 
 def note_key(observer: "Observer", triton: Any) -> None:
-    """From Triton 3.8, a launcher's key covers the folder that Triton is installed in."""
+    """Note where Triton is installed. From 3.8, that is part of a launcher's key."""
     key = {"Triton's install path": os.path.dirname(os.path.realpath(triton.__file__))}
     observer.note("key", tool="triton", key=key)
 
 
 def time_compiles(observer: "Observer", compiler: Any) -> None:
-    """`compile` is called on a hit too, and only a miss runs ptxas."""
+    """Count Triton's hits and time its misses. Only a miss writes to its cache."""
+
+    def put(original: Any, /, *args: Any, **options: Any) -> Any:
+        observer.miss()
+        return original(*args, **options)
+
+    observer.wrap(sys.modules["triton.runtime.cache"].FileCacheManager, "put", put)
     observer.time(compiler, "compile", "triton", "compiled", lambda src, *_: src.name, True)
     observer.note("counting", tool="triton")
 

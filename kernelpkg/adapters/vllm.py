@@ -136,8 +136,8 @@ def _key(factors: dict[str, object], config: Any) -> Key:
 def _gates(argv: Sequence[str], is_named: bool) -> tuple[str, ...]:
     """Return where a vLLM program can wait for its caches, or nothing for any other command.
 
-    vLLM's own launchers read no cache until they have imported their options. A script that is
-    given vLLM's recording reads none until it has imported torch.
+    vLLM's launchers import `arg_utils` before they read a cache. Any other Python program is taken
+    for a vLLM program only if `run` was given a recording of vLLM, and waits earlier.
     """
     program, start = os.path.basename(argv[0]), " ".join(argv[1:3])
     is_python = program.startswith("python") and not re.search(r"(^| )-[a-zA-Z]*[EIS]", start)

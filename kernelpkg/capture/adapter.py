@@ -35,7 +35,7 @@ class CacheAdapter(NamedTuple):
 
     files: str = r".*"  # the only files that are recorded and seeded; none if it is empty
     dotfile: str = ""  # the name of a hidden file that belongs to an entry; others are scratch
-    entry: str = r".*"  # the start of a path that its entry's files share; they travel together
+    entry: str = r".*"  # matches a path's start; files with the same match are seeded together
     markers: str = ""  # files whose appearance shows work, if those are not just `files`
     rewrites: bool = False  # the tool writes a file back unchanged, which is no sign of work
     # Files that are rewritten for their new path by `relocate(content, path)`. It raises
@@ -51,15 +51,16 @@ class CacheAdapter(NamedTuple):
     # "fixed": the same, and the variable is not set even if that folder is read-only.
     placement: Literal["usual", "private", "shared", "fixed"] = "usual"
     also_in: Callable[[], Iterable[Path]] = tuple  # more folders that a private one starts from
-    sets: Mapping[str, str] = MappingProxyType({})  # unless the user has placed the cache
+    sets: Mapping[str, str] = MappingProxyType({})  # more variables, to turn the cache on
     sets_offline: Mapping[str, str] = MappingProxyType({})  # if it is seeded and OFFLINE is set
     chosen_by: tuple[str, ...] = ENGINES_WITH_DEFAULTS  # modules that set the variable if unset
     temporary_in: tuple[str, ...] = ()  # functions that set it to a folder which must stay empty
 
     hooks: Mapping[str, Hook] = MappingProxyType({})  # by the name of the module to wait for
     callers: tuple[str, ...] = ()  # the packages whose compilers write to this cache
-    # Given a command line, and whether this cache is among the modules of `run`, returns modules
-    # of which the command imports one before it reads any cache. With none, it is seeded first.
+    # Lets the command start before it is seeded. `gates(argv, is_named)` returns Python modules;
+    # the command waits for the seeding when it has imported any of them. `is_named` is True if
+    # `run` was given a recording of this cache.
     gates: Callable[[Sequence[str], bool], tuple[str, ...]] = lambda _argv, _is_named: ()
 
     @property

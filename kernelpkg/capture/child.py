@@ -12,6 +12,7 @@ from kernelpkg.errors import InputError
 
 _STOPPING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 _FORWARDED = {*_STOPPING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
+_CRASHES = {signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 _SI_KERNEL = 0x80
 _PR_SET_PDEATHSIG = 1
 
@@ -71,11 +72,13 @@ def _supervise(child: subprocess.Popen[bytes], awaited: set[signal.Signals]) -> 
     while True:
         # With a time limit, as a library's thread may take the SIGCHLD.
         if (received := signal.sigtimedwait(awaited, 1)) and received.si_signo != signal.SIGCHLD:
-            was_stopped |= received.si_signo in _STOPPING
+            was_stopped |= received.si_signo in _STOPPING - {signal.SIGHUP}  # which may mean reload
             from_keyboard = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
             if not from_keyboard:  # the terminal has sent that one to the whole group
                 os.kill(child.pid, received.si_signo)
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # as a container's process 1, reap all
             if ended[0] == child.pid:
                 code = child.returncode = os.waitstatus_to_exitcode(ended[1])
-                return Ending(code if code >= 0 else 128 - code, was_stopped or -code in _STOPPING)
+                status = code if code >= 0 else 128 - code
+                was_stopped |= status - 128 in _STOPPING
+                return Ending(status, was_stopped and status - 128 not in _CRASHES)

@@ -38,6 +38,7 @@ class Evidence(NamedTuple):
     keys: Mapping[str, list[Key]]
     used: Mapping[str, set[str]]  # the paths of files that were loaded
     unhooked: list[str]  # why each hook that did not fit its tool did not
+    assignments: list[str]  # the variables that Python processes set, as NAME=value
 
 
 def gather(session: Session, sightings: Mapping[int, Sighting]) -> Evidence:
@@ -62,6 +63,7 @@ def gather(session: Session, sightings: Mapping[int, Sighting]) -> Evidence:
         keys,
         used,
         sorted({f"{event['module']} ({event['reason']})" for event in events["unhooked"]}),
+        [event["assignment"] for event in events["variable"]],
     )
 
 

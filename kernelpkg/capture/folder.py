@@ -24,6 +24,7 @@ class Folder:
         self.seeded: dict[str, list[str]] = {}  # the files of each entry that came from a bundle
         self.unlike_bundle: list[str] = []  # entries that were here already, with other content
         self.shows_reads = False
+        self.existed = path.exists()
         self._since = _clock(path) - (time.monotonic_ns() - began)
         self._results: dict[str, str | None] = {}
 

@@ -43,6 +43,11 @@ class ProcessWatcher:
         self._undecided: dict[int, float] = {}  # when each was first seen
         self._running: dict[int, float] = {}
 
+    @property
+    def is_compiling(self) -> bool:
+        """Whether a compiler is still running."""
+        return any(map(_argv, self._running))
+
     def look(self, command: int) -> None:
         """Take in the processes that have started or ended. `command` is the command's pid."""
         now, pids = time.monotonic(), _pids()
@@ -55,7 +60,7 @@ class ProcessWatcher:
         for pid, seen in list(self._undecided.items()):
             argv = _argv(pid)
             if self._find_secrets and self._mark in (entries := _environment(pid)):
-                self.secrets |= secrets.in_words(map(os.fsdecode, entries))
+                self.secrets |= secrets.in_words([*map(os.fsdecode, entries), *argv])
             if found := compile_in(argv):
                 self._consider(pid, found, command, now)
             is_shell = bool(argv) and os.path.basename(argv[0]) in _SHELLS

@@ -50,11 +50,14 @@ def record(
             return result
         evidence = gather(session, watcher.sightings)
         hidden = secrets.in_environment(os.environ) | secrets.in_words(command.argv)
+        hidden |= secrets.in_words(evidence.assignments)
         writer = _Writer(output, settings, hidden | watcher.secrets, result)
         writer.write_jit_modules(session.work)
         for folders in session.folders.values():
             writer.write_cache(folders, evidence)
         _warn_of_gaps(result, session, evidence)
+        if watcher.is_compiling:
+            log.warn("the command ended during a compile, so the recording is incomplete")
     return result
 
 
@@ -180,6 +183,8 @@ def _warn_of_gaps(result: Recording, session: Session, evidence: Evidence) -> No
                 log.warn(
                     f"the recording lacks what was in {folder.path}; empty that and record again"
                 )
+    for path in session.vanished():
+        log.warn(f"the recording lacks what was in {path}, which the command removed")
     if result.ending.failed:
         log.warn("the command failed, so the recording may be incomplete")
     elif not result.manifests and not result.errors:

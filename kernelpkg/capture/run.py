@@ -49,6 +49,7 @@ def run(
         evidence = gather(session, watcher.sightings)
         caches, work = judge(session.folders, evidence, modules.recorded_keys)
         unseen = [UNSEEN, *(f"the work of {reason}" for reason in evidence.unhooked)]
+        unseen += (f"what was in {folder}, which is gone" for folder in session.vanished())
         return Report(ending, caches, journal.read(session.work), work, modules.unused, unseen)
 
 

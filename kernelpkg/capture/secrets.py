@@ -20,14 +20,15 @@ def in_words(words: Iterable[str]) -> dict[str, str]:
     """Map each secret to its name, in words such as `NAME=value` and `--api-key value`."""
     found: dict[str, str] = {}
     option = ""
-    for word in words:
+    for word in (each for whole in words for each in _with_its_words(whole)):
         name, equals, value = word.partition("=")
         if option and not word.startswith("-"):
             found |= _secrets_of(option, word)
         if equals:
             found |= _secrets_of(name, value)
         found |= dict.fromkeys(_URL_PASSWORD.findall(word), name if equals else "a URL's password")
-        option = word if word.startswith("--") and not equals else ""
+        if word.startswith("-") or not option.endswith("key"):  # --api-key takes several values
+            option = word if word.startswith("--") and not equals else ""
     return {secret: name for secret, name in found.items() if len(secret) >= SHORTEST}
 
 
@@ -44,11 +45,23 @@ def name_of_secret_in(content: bytes, secrets: Mapping[str, str]) -> str | None:
     return None
 
 
+def _with_its_words(word: str) -> list[str]:
+    """Return a word and, in case it is a script for `sh -c`, the words within it."""
+    within = re.findall(r"[^\s;&|()]+", re.sub("[\"']", "", word)) if " " in word else []
+    return [word, *within]
+
+
 def _secrets_of(name: str, value: str) -> dict[str, str]:
     if name == "KERNELPKG_TOKENS":
         return {item.partition("=")[2].strip(): name for item in value.split(",")}
     is_path = value.startswith("/") and os.path.exists(value)
     is_count = re.fullmatch("[0-9]{1,7}", value) and "PASS" not in name.upper()  # TOKEN_LIMIT
-    if not _NAME.search(name) or _NOT_THE_SECRET.search(name) or is_path or is_count:
+    if (
+        not _NAME.search(name)
+        or _NOT_THE_SECRET.search(name)
+        or is_path
+        or is_count
+        or value[:1] == "$"
+    ):
         return {}
     return dict.fromkeys([value, *map(str.strip, value.split(","))], name)

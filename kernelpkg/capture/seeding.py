@@ -60,7 +60,7 @@ def content_at(adapter: CacheAdapter, source: Path, path: Path) -> bytes:
 
 
 def _seed_entry(folder: Folder, entry: str, wanted: Mapping[str, bytes], draft: Path) -> bool:
-    """Write one entry if it is missing or damaged. Return False if it is the tool's own."""
+    """Write one entry if it is missing or damaged. Return True if it is now a seeded one."""
     found: dict[str, bytes] = {}
     ours = set()
     for name in wanted:

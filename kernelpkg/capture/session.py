@@ -21,6 +21,9 @@ from kernelpkg.model.codec import Json
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
 
+# The tools' default folders depend on these.
+_HOME_VARIABLES = ("HOME", "TMPDIR", "LOGNAME", "USER", "XDG_CACHE_HOME", "TRITON_HOME")
+
 
 class Session:
     """Make one with `open_session`. Fill its folders, and then call `watch`."""
@@ -46,7 +49,7 @@ class Session:
             where = places[adapter.variable]
             self.folders[adapter.name] = [self._folder(adapter, where.folder)]
             if adapter.placement != "fixed" and (where.is_private or where.is_default):
-                self.environment |= {k: v for k, v in adapter.sets.items() if k not in os.environ}
+                self._set_defaults(adapter.sets)
                 self.environment[adapter.variable] = str(where.folder)
 
     def restore_tuning(self) -> None:
@@ -63,6 +66,7 @@ class Session:
     def seed(self, adapter: CacheAdapter, files: Mapping[str, Path]) -> None:
         """Seed a cache now, and each folder that the command moves it to later."""
         self._seeds[adapter.name] |= files
+        self._set_defaults(adapter.sets)
         if self._settings.offline:
             self.environment |= adapter.sets_offline
         with self._seeding:
@@ -91,6 +95,11 @@ class Session:
                     log.warn(f"{adapter.name} is not seeded: {error.message}")
                 folder.watch()
 
+    def vanished(self) -> list[Path]:
+        """Return the folders that the command chose for a cache, and later removed."""
+        chosen = (folder for _, *folders in self.folders.values() for folder in folders)
+        return sorted({f.path for f in chosen if f.existed and not f.path.exists()})
+
     def close(self) -> None:
         """Wait for any seeding to end, and allow no more."""
         with self._seeding:
@@ -108,24 +117,32 @@ class Session:
         variables: dict[str, list[str]] = {}
         for adapter in self.adapters:
             variables.setdefault(adapter.variable, []).extend(adapter.temporary_in)
-            if self._places[adapter.variable].is_default:
-                for module in adapter.chosen_by:
-                    withdrawn.setdefault(module, []).append(adapter.variable)
+            for module in adapter.chosen_by:
+                withdrawn.setdefault(module, []).append(adapter.variable)
         hooks = (item for adapter in self.adapters for item in adapter.hooks.items())
         return {
             "pid": os.getpid(),
             "gates": list(gates),
             "variables": variables,
             "placed": {variable: str(where.folder) for variable, where in self._places.items()},
+            "defaults": [variable for variable, where in self._places.items() if where.is_default],
+            "home": {name: os.environ.get(name) for name in _HOME_VARIABLES},
             "withdrawn": withdrawn,
+            "recording": journal.is_recording(self._settings._replace(journal=self.work)),
             "hooks": [(module, f"{hook.__module__}:{hook.__name__}") for module, hook in hooks],
         }
+
+    def _set_defaults(self, variables: Mapping[str, str]) -> None:
+        self.environment |= {k: v for k, v in variables.items() if k not in os.environ}
 
     def _folder(self, adapter: CacheAdapter, path: Path) -> Folder:
         return Folder(adapter, path / adapter.within, self._began)
 
     def _with_kept_results(self) -> list[Folder]:
-        """kernelpkg's own tuner, whose adapter has markers, keeps its results by itself."""
+        """Return the tuners' folders that the user has not named.
+
+        kernelpkg's own tuner, whose adapter has markers, is left out: it keeps its own results.
+        """
         return [
             own
             for own, *_ in self.folders.values()

@@ -4,9 +4,9 @@ import json
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
+from kernelpkg import log
 from kernelpkg.capture import child
 from kernelpkg.capture.processes import ProcessWatcher
 from kernelpkg.capture.session import Session
@@ -78,7 +78,10 @@ def _answer_requests(session: Session) -> None:
     for name in list_folder(session.work / REQUESTS):
         if not name.endswith(".tmp"):
             path = session.work / REQUESTS / name
-            with suppress(OSError, ValueError, KeyError):  # a gate's request names no folder
+            try:
                 request = json.loads(path.read_bytes())
-                session.follow(request["variable"], request["value"], request["cwd"])
+                if "variable" in request:  # a gate's request names none
+                    session.follow(request["variable"], request["value"], request["cwd"])
+            except Exception as error:  # whatever it is, the process that asked must go on
+                log.warn(f"a folder that the command chose is not seeded: {error}")
             path.unlink(missing_ok=True)

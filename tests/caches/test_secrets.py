@@ -53,10 +53,21 @@ def test_a_secret_in_a_files_name_is_refused_and_is_not_printed():
     assert SECRET not in result.stderr and not recorded()
 
 
-def test_a_hint_does_not_repeat_a_command_that_holds_a_secret():
+def test_a_secret_that_python_sets_is_refused():
+    Path("token").write_text(SECRET)
+    *python, script, file = tool(GEMM)
+    dotenv = "import os; os.environ['HF_TOKEN'] = os.environ['CONTENT'] = open('token').read()"
+    result = kernelpkg("record", "-o", "recorded", *python, dotenv + script, file, code=1)
+    assert "holds the value of HF_TOKEN" in result.stderr and not recorded()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("sh", "--api-key", "short", SECRET), (f"cd /; vllm serve --api-key '{SECRET}'; true",)],
+)
+def test_a_hint_does_not_repeat_a_command_that_holds_a_secret(arguments):
     script = "echo code > $DG_JIT_CACHE_DIR/k"
-    command = "--", "sh", "-c", script, "sh", "--api-key", SECRET
-    result = kernelpkg("run", "--require-warm", *command, code=1)
+    result = kernelpkg("run", "--require-warm", "--", "sh", "-c", script, *arguments, code=1)
     assert SECRET not in result.stderr and "-- COMMAND" in result.stderr
 
 

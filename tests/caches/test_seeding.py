@@ -128,3 +128,38 @@ def test_a_library_that_was_still_being_linked_is_not_recorded():
     result = record("TORCHINDUCTOR_CACHE_DIR:ab/c.so", env={"CONTENT": "\x7fELF"})
     assert "ab/c.so is unfinished" in result.stderr
     assert not os.listdir("recorded")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "prelude"),
+    [
+        (("env", "HOME=other"), ""),
+        ((), "import os; os.environ.setdefault('DG_JIT_CACHE_DIR', 'other/.deep_gemm')"),
+    ],
+)
+def test_a_command_that_moves_a_default_keeps_its_hits_there_and_is_seeded(wrapper, prelude):
+    record(GEMM)
+    put("other/.deep_gemm/cache/kernel.gemm.2/kernel.cubin")
+    _, *python, script, first, second = tool(GEMM, OTHER_GEMM)
+    command = "--", *wrapper, *python, prelude + script, first, second
+    result = kernelpkg("run", "recorded", "--require-warm", *command)
+    assert result.stdout == "recorded\nthe tool's own\n"
+
+
+def test_a_folder_that_python_gives_to_another_program_is_seeded():
+    record(GEMM)
+    show = f"cat rank/{GEMM.partition(':')[2]}"
+    env = {"DG_JIT_CACHE_DIR": "rank"}
+    script = f"import subprocess; subprocess.run({show!r}, shell=True, env={env})"
+    assert kernelpkg("run", "recorded", "--", sys.executable, "-c", script).stdout == "recorded"
+
+
+def test_a_folder_that_cannot_be_seeded_does_not_stop_the_command():
+    os.symlink("loop", "loop")
+    assert kernelpkg("run", *tool("TRITON_CACHE_DIR=loop", GEMM)).stdout == "made now\n"
+
+
+def test_tritons_tuning_cache_is_turned_on_where_tuning_is_seeded():
+    record("TRITON_CACHE_DIR:KEY/add.autotune.json")
+    command = "--shipped-tuning", "--", "sh", "-c", "echo $TRITON_CACHE_AUTOTUNING"
+    assert kernelpkg("run", "recorded", *command, env={"TRITON_CACHE_DIR": "own"}).stdout == "1\n"

@@ -57,3 +57,9 @@ def test_each_ranks_own_folder_is_seeded_whatever_the_job_is_called():
     kernelpkg("record", "-o", "recorded", *engine, "first", sys.executable)
     again = kernelpkg("run", "recorded", "--require-warm", *engine, "second", sys.executable)
     assert again.stdout == "hit\n" * 4
+
+
+def test_a_compile_for_blackwell_is_seen_though_it_has_another_ptxas():
+    Path("work.py").write_text(WORKLOAD.replace('"cuda", 90', '"cuda", 100'))
+    (work,) = run("--", sys.executable, "work.py")[0]["work"]
+    assert work["tool"] == "triton"

@@ -74,6 +74,7 @@ sys.stdin.read()
         ("ptxas -lineinfo --gpu-name=sm_90a /tmp/t.ptx -o /tmp/t.ptx.o", "/tmp/t.ptx"),
         ("x86_64-linux-gnu-g++-12 -x c++ -", ""),
         ("nvcc --options-file flags", ""),
+        ("ptxas-blackwell a.ptx", "a.ptx"),
         ("nvcc --version", None),
         ("gcc -Wl,-t -o /tmp/x -lcuda", None),
         ("cc1plus -E a.cc", None),
@@ -161,3 +162,28 @@ def test_the_hint_for_a_missing_module_gets_it(scale, registry):
     command = "run", "scale==1.0.0", "--registry", registry, "--", "true"
     shell(kernelpkg(*command, env=strict, code=1).stderr.split("`")[1], strict)
     kernelpkg(*command, env=strict)
+
+
+@pytest.mark.parametrize(("number", "then"), [("HUP", "exit 3"), ("TERM", "kill -ABRT $$")])
+def test_a_signal_does_not_excuse_a_crash_or_a_later_failure(number, then):
+    script = f"trap '{then}' {number}; kill -{number} $PPID; while :; do sleep 0.01; done"
+    assert not run("--", "sh", "-c", script, code=None)[0]["warm"]
+
+
+def test_a_recording_that_ends_during_a_compile_says_so():
+    script = "mkfifo stuck.c; gcc -c stuck.c >/dev/null 2>&1 & sleep 0.5"
+    try:
+        result = kernelpkg("record", "-o", "recorded", "--", "sh", "-c", script)
+    finally:
+        Path("stuck.c").write_text("")
+    assert "ended during a compile" in result.stderr
+
+
+def test_a_cache_folder_that_the_command_removes_is_named():
+    script = """
+import os, tempfile
+with tempfile.TemporaryDirectory(prefix="fleeting") as os.environ["TRITON_CACHE_DIR"]:
+    pass
+"""
+    assert "fleeting" in run("--", sys.executable, "-c", script)[0]["unseen"][-1]
+    assert "fleeting" in kernelpkg("record", "-o", "o", "--", sys.executable, "-c", script).stderr

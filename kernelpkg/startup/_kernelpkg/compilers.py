@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 # With or without a target's prefix and a version's suffix, as in x86_64-linux-gnu-g++-12.
 _COMPILER = re.compile(
-    r"(?:[\w.]+-)*(?:nvcc|ptxas|cicc|tileiras|nvc|nvc\+\+|hipcc|gcc|g\+\+|cc|c\+\+|cc1|cc1plus"
+    r"(?:[\w.]+-)*(?:nvcc|ptxas(?:-\w+)?|cicc|tileiras|nvc|nvc\+\+|hipcc|gcc|g\+\+|cc|c\+\+|cc1|cc1plus"
     r"|clang|clang\+\+|icx|icpx|llc|gfortran|rustc)(?:-[\d.]+)?"
 )
 _SOURCE = re.compile(r"[^-].*\.(?:c|cc|cpp|cxx|cu|ptx|ll|bc|i|ii|h|hpp|f|f90|rs|bytecode)")

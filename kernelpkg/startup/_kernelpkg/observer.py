@@ -33,9 +33,9 @@ _NOT_CALLERS = ("subprocess", "asyncio", __name__)
 class _Call:
     """A call of a timed function that has not returned."""
 
-    def __init__(self, needs_compiler: bool) -> None:
-        self.needs_compiler = needs_compiler
-        self.ran_compiler = False
+    def __init__(self, may_hit: bool) -> None:
+        self.may_hit = may_hit
+        self.has_missed = False
         self.inner_seconds = 0.0
 
 
@@ -72,22 +72,22 @@ class Observer:
         tool: str,
         verb: str,
         subject: Callable[..., object],
-        needs_compiler: bool = False,
+        may_hit: bool = False,
     ) -> None:
         """Note each call of `owner.name` as work, with its seconds less those of nested work.
 
         `subject` is given the call's positional arguments, and says what is compiled, tuned or
-        fetched. With `needs_compiler`, a call that starts no compiler is noted as a hit.
+        fetched. With `may_hit`, a call is a hit unless it starts a compiler or calls `miss`.
         """
 
         def timed(original: Any, /, *args: Any, **options: Any) -> Any:
             work = {"id": os.urandom(8).hex(), "tool": tool, "verb": verb, "what": name}
             with contextlib.suppress(Exception):  # another release may pass other arguments
                 work["what"] = str(subject(*args))
-            if not needs_compiler:  # in case the process is stopped before the call returns
+            if not may_hit:  # in case the process is stopped before the call returns
                 self.note("work", **work, seconds=0)
             calls = self._calls()
-            calls.append(call := _Call(needs_compiler))
+            calls.append(call := _Call(may_hit))
             began = time.monotonic()
             try:
                 return original(*args, **options)
@@ -96,12 +96,19 @@ class Observer:
                 calls.pop()
                 if calls:
                     calls[-1].inner_seconds += seconds
-                if call.ran_compiler or not needs_compiler:
+                if call.has_missed or not may_hit:
                     self.note("work", **work, seconds=seconds - call.inner_seconds)
                 else:
                     self.note("hit", tool=tool)
 
         self.wrap(owner, name, timed)
+
+    def miss(self) -> bool:
+        """Mark the innermost timed call as a miss. Return False unless it was one that may hit."""
+        calls = [call for call in self._calls()[-1:] if call.may_hit]
+        for call in calls:
+            call.has_missed = True
+        return bool(calls)
 
     def follow(self, variable: str, value: str) -> None:
         """Have a cache's new folder seeded and watched, and wait until it is."""
@@ -118,6 +125,7 @@ class Observer:
         """Carry out the plan in this process."""
         for module, variables in self._plan["withdrawn"].items():
             before_import(module, functools.partial(self._withdraw, variables))
+        self.wrap(type(os.environ), "setdefault", self._setdefault)
         for module, hook in self._plan["hooks"]:
             after_import(module, functools.partial(self._run_hook, module, hook))
         for module in self._plan["gates"]:
@@ -126,6 +134,8 @@ class Observer:
         self.wrap(os, "putenv", self._putenv)
         for variable in self._plan["variables"]:
             self.follow(variable, os.environ.get(variable, ""))
+        if any(os.environ.get(name) != value for name, value in self._plan["home"].items()):
+            self._follow_own_defaults()
 
     def _calls(self) -> list[_Call]:
         calls: list[_Call] = vars(self._thread).setdefault("calls", [])
@@ -142,10 +152,25 @@ class Observer:
                 time.sleep(0.002)
 
     def _withdraw(self, variables: list[str]) -> None:
-        """Unset the variables that only name a tool's default, for one that would choose them."""
-        for variable in variables:
+        """Unset those of the variables that `run` set to a default, so that others may set them."""
+        for variable in set(variables).intersection(self._plan["defaults"]):
             if os.environ.get(variable) == self._plan["placed"][variable]:
                 del os.environ[variable]
+
+    def _setdefault(self, original: Any, environ: Any, key: Any, value: Any) -> Any:
+        self._withdraw([key])
+        return original(environ, key, value)
+
+    def _follow_own_defaults(self) -> None:
+        """Move the default folders with this process's home, which is not that of `run`."""
+        with contextlib.suppress(ImportError):
+            for adapter in importlib.import_module("kernelpkg.adapters.caches").ADAPTERS:
+                variable, folder = adapter.variable, os.path.expanduser(adapter.default())
+                if variable in self._plan["defaults"]:
+                    if os.environ.get(variable) == self._plan["placed"][variable]:
+                        os.environ[variable] = folder
+                    self.follow(variable, os.environ.get(variable) or folder)
+                    self._plan["placed"][variable] = folder
 
     def _run_hook(self, module: str, hook: str) -> None:
         adapter, _, function = hook.partition(":")
@@ -156,22 +181,24 @@ class Observer:
 
     def _putenv(self, original: Any, name: str | bytes, value: str | bytes) -> None:
         original(name, value)
-        self.follow(os.fsdecode(name), os.fsdecode(value))
+        variable, text = os.fsdecode(name), os.fsdecode(value)
+        self.follow(variable, text)
+        if self._plan["recording"] and os.environ.get(variable) != text:  # it may be a secret
+            self.note("variable", assignment=f"{variable}={text}")
 
     def _watch_subprocesses(self) -> None:
         self.wrap(sys.modules["subprocess"].Popen, "__init__", self._popen)
 
     def _popen(self, original: Any, process: Any, /, *args: Any, **options: Any) -> None:
         """Note each compiler and build tool that starts, with the function that started it."""
+        for name, value in (options.get("env") or {}).items():
+            self.follow(os.fsdecode(name), os.fsdecode(value))
         original(process, *args, **options)
         words = process.args if isinstance(process.args, (list, tuple)) else []
         argv = list(map(os.fsdecode, words))
         found = compile_in(argv)
         if found or (argv and os.path.basename(argv[0]) in _BUILD_TOOLS):
-            call = next((call for call in self._calls()[-1:] if call.needs_compiler), None)
-            if call and found:
-                call.ran_compiler = True
-            self.note("spawn", pid=process.pid, compile=found, caller=_caller(), timed=bool(call))
+            self.note("spawn", pid=process.pid, compile=found, caller=_caller(), timed=self.miss())
 
 
 def start(journal: str) -> None:
