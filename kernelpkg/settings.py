@@ -91,6 +91,15 @@ def default_cache() -> Path | None:
     return _standard_folder("user_cache_dir")
 
 
+def read_table(path: Path) -> user_toml.Table:
+    """Return the content of a settings file."""
+    data = read_users_file(path, limits.SETTINGS_BYTES)
+    try:
+        return user_toml.parse_toml(data, is_secret=True)
+    except InputError as error:
+        raise InputError(f"{path}: {error.message}", error.hint) from None
+
+
 def _standard_folder(kind: str) -> Path | None:
     """Return one of platformdirs' folders, or None if it needs a home that this user lacks."""
     import platformdirs  # slow to import, and not needed where variables name the folders
@@ -105,12 +114,12 @@ def _standard_folder(kind: str) -> Path | None:
 def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:
     if (path := config_file(environ)) is None:
         return {}
-    data = read_users_file(path, limits.SETTINGS_BYTES)
+    table = read_table(path)
     try:
-        table = user_toml.parse_toml(data, is_secret=True)
         if "flashinfer" in table:
             raise InputError("flashinfer cannot be set in a file", f"set {_PREFIX}FLASHINFER=1")
-        user_toml.check_keys(table, [f for f in Settings._fields if f not in _ENVIRONMENT_ONLY])
+        user_toml.check_keys(table, {*Settings._fields, "caches"} - {*_ENVIRONMENT_ONLY})
+        table.pop("caches", None)  # only `record` and `run` read it
         return {k: _parse(k, v, k, path.parent) for k, v in table.items() if v not in ("", [])}
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint) from None

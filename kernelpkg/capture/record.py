@@ -177,9 +177,10 @@ def _warn_of_gaps(result: Recording, session: Session, evidence: Evidence) -> No
     for tool, caller in dict.fromkeys((item.tool, item.caller) for item in uncovered):
         started = f", which {caller} started" if caller else ""
         log.warn(f"the recording lacks the work of {tool}{started}: kernelpkg does not cover it")
-    for own, *chosen in session.folders.values():
-        for folder in chosen if own.adapter.placement == "usual" else ():
-            if folder.has_older_files():
+    for folders in session.folders.values():
+        for folder in folders:
+            adapter = folder.adapter  # downloads are recorded when they are loaded
+            if adapter.files and adapter.verb != "fetched" and folder.has_older_files():
                 log.warn(
                     f"the recording lacks what was in {folder.path}; empty that and record again"
                 )

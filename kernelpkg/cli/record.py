@@ -4,6 +4,7 @@ import click
 
 from kernelpkg import log
 from kernelpkg.adapters.caches import ADAPTERS
+from kernelpkg.capture.declared import with_declared
 from kernelpkg.capture.record import Output, record
 from kernelpkg.capture.supervise import Command
 from kernelpkg.cli import options
@@ -44,10 +45,11 @@ def command(out: Path, prefix: str, version: str | None, as_json: bool, argv: li
       kernelpkg record -o ./recorded -- vllm serve MODEL
     """
     settings = load_settings()
+    adapters = with_declared(ADAPTERS)
     output = Output(out, check_name(prefix), version and check_version(version))
     with writing_to(out):
         out.mkdir(parents=True, exist_ok=True)
-    ending, manifests, errors = record(Command(argv, {}, as_json), output, ADAPTERS, settings)
+    ending, manifests, errors = record(Command(argv, {}, as_json), output, adapters, settings)
     if as_json:
         print_json(
             {

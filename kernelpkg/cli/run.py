@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from kernelpkg.adapters.caches import ADAPTERS
+from kernelpkg.capture.declared import with_declared
 from kernelpkg.capture.run import run
 from kernelpkg.capture.supervise import Command
 from kernelpkg.cli import options, run_report
@@ -35,10 +36,11 @@ def command(
       kernelpkg run ./recorded --registry ./registry -- vllm serve MODEL
     """
     settings = load_settings(**flags)
+    adapters = with_declared(ADAPTERS)
     specs = find_all(modules, read_pins(settings.lock)) if modules or settings.lock else []
     flagged = {f"KERNELPKG_{name.upper()}" for name, value in flags.items() if value}
     variables = {k: v for k, v in settings.to_environment().items() if k in flagged}
-    report = run(Command(argv, variables, as_json), specs, ADAPTERS, new_supply(settings), settings)
+    report = run(Command(argv, variables, as_json), specs, adapters, new_supply(settings), settings)
     is_refused = require_warm and not report.is_warm and not report.ending.failed
     if as_json:
         print_json({"ok": not (is_refused or report.ending.status), **run_report.to_json(report)})
