@@ -114,16 +114,16 @@ class Session:
     def plan(self, gates: Sequence[str]) -> Json:
         """Return what the observer in each of the command's Python processes is to do."""
         withdrawn: dict[str, list[str]] = {}
-        variables: dict[str, list[str]] = {}
+        temporary_in: dict[str, list[str]] = {}
         for adapter in self.adapters:
-            variables.setdefault(adapter.variable, []).extend(adapter.temporary_in)
+            temporary_in.setdefault(adapter.variable, []).extend(adapter.temporary_in)
             for module in adapter.chosen_by:
                 withdrawn.setdefault(module, []).append(adapter.variable)
         hooks = (item for adapter in self.adapters for item in adapter.hooks.items())
         return {
             "pid": os.getpid(),
             "gates": list(gates),
-            "variables": variables,
+            "temporary_in": temporary_in,
             "placed": {variable: str(where.folder) for variable, where in self._places.items()},
             "defaults": [variable for variable, where in self._places.items() if where.is_default],
             "home": {name: os.environ.get(name) for name in _HOME_VARIABLES},

@@ -11,7 +11,8 @@ from kernelpkg.capture import child
 from kernelpkg.capture.processes import ProcessWatcher
 from kernelpkg.capture.session import Session
 from kernelpkg.files import list_folder, writing_to
-from kernelpkg.startup._kernelpkg.observer import OBSERVED, PLAN, REQUESTS
+from kernelpkg.startup._kernelpkg.folders import REQUESTS
+from kernelpkg.startup._kernelpkg.observer import OBSERVED, PLAN
 
 _START_SECONDS = 600  # after this long, a server is polled less often
 _PAUSE, _LATER_PAUSE = 0.005, 0.05

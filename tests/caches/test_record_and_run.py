@@ -219,3 +219,10 @@ def test_a_module_that_seeds_nothing_is_named(name):
     write_module("mine", name, files={"KEY/add.json": b"{}"})
     assert list(run("mine", "--", "true")[0]["unused"]) == [name]
     assert f"{name}: not used" in kernelpkg("run", "mine", "--", "true").stderr
+
+
+def test_a_recording_that_is_made_under_run_is_whole():
+    record(GEMM)
+    inner = sys.executable, "-m", "kernelpkg", "record", "-o", "again", *tool(GEMM)
+    assert kernelpkg("run", "recorded", "--", *inner).stdout == "made now\n"
+    assert Path("again/caches~deepgemm/files", GEMM.partition(":")[2]).exists()

@@ -27,7 +27,7 @@ def watch_downloads(observer: "Observer", loader: Any) -> None:
             observer.note("used", tool=_CUBINS, path=os.path.abspath(str(path)))
         return content
 
-    observer.follow("FLASHINFER_CUBIN_DIR", str(loader.FLASHINFER_CUBIN_DIR))
+    observer.folders.follow("FLASHINFER_CUBIN_DIR", str(loader.FLASHINFER_CUBIN_DIR))
     observer.wrap(loader, "load_cubin", note_use)
     observer.time(loader, "download_file", _CUBINS, "fetched", lambda _, to: Path(to).name)
 

@@ -4,7 +4,7 @@ They talk through the journal:
 
     plan.json      what to watch; written by `record` or `run`
     observed/PID   a line of JSON for each event
-    requests/ID    a folder to seed; the file is removed when that is done
+    requests/ID    a folder to seed
 """
 
 from __future__ import annotations
@@ -17,17 +17,18 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
+from .calls import frames, wrap
 from .compilers import compile_in
-from .imports import after_import, before_import
+from .folders import Follower
+from .imports import after_import
 
-PLAN, OBSERVED, REQUESTS = "plan.json", "observed", "requests"
+PLAN, OBSERVED = "plan.json", "observed"
 
 _BUILD_TOOLS = ("ninja", "make", "cmake")
-_NOT_CALLERS = ("subprocess", "asyncio", __name__)
+_NOT_CALLERS = ("subprocess", "asyncio", f"{__package__}.")
 
 
 class _Call:
@@ -42,10 +43,12 @@ class _Call:
 class Observer:
     """An adapter's hooks are given this, to wrap their tool's functions and to note events."""
 
+    wrap = staticmethod(wrap)
+
     def __init__(self, journal: str, plan: dict[str, Any]) -> None:
+        self.folders = Follower(journal, plan)
         self._journal = journal
         self._plan = plan
-        self._followed = set(map(tuple, plan["placed"].items()))
         self._thread = threading.local()
 
     def note(self, kind: str, **fields: object) -> None:
@@ -53,17 +56,6 @@ class Observer:
         path = f"{self._journal}/{OBSERVED}/{os.getpid()}"
         with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
             file.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
-
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Make calls of `owner.name` go to `wrapper(original, *arguments)`."""
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def function(*args: Any, **options: Any) -> Any:
-            return wrapper(original, *args, **options)
-
-        is_static = isinstance(vars(owner).get(name), staticmethod)
-        setattr(owner, name, staticmethod(function) if is_static else function)
 
     def time(
         self,
@@ -101,7 +93,7 @@ class Observer:
                 else:
                     self.note("hit", tool=tool)
 
-        self.wrap(owner, name, timed)
+        wrap(owner, name, timed)
 
     def miss(self) -> bool:
         """Mark the innermost timed call as a miss. Return False unless it was one that may hit."""
@@ -110,67 +102,20 @@ class Observer:
             call.has_missed = True
         return bool(calls)
 
-    def follow(self, variable: str, value: str) -> None:
-        """Have a cache's new folder seeded and watched, and wait until it is."""
-        if value and variable in self._plan["variables"]:
-            value = os.path.expanduser(value)
-            temporary = self._plan["variables"][variable]
-            if (variable, value) not in self._followed and not any(
-                frame.f_code.co_name in temporary for frame in _frames()
-            ):
-                self._ask(variable=variable, value=value)
-                self._followed.add((variable, value))
-
     def install(self) -> None:
         """Carry out the plan in this process."""
-        for module, variables in self._plan["withdrawn"].items():
-            before_import(module, functools.partial(self._withdraw, variables))
-        self.wrap(type(os.environ), "setdefault", self._setdefault)
+        self.folders.install()
         for module, hook in self._plan["hooks"]:
             after_import(module, functools.partial(self._run_hook, module, hook))
-        for module in self._plan["gates"]:
-            after_import(module, self._ask)
-        after_import("subprocess", self._watch_subprocesses)
-        self.wrap(os, "putenv", self._putenv)
-        for variable in self._plan["variables"]:
-            self.follow(variable, os.environ.get(variable, ""))
-        if any(os.environ.get(name) != value for name, value in self._plan["home"].items()):
-            self._follow_own_defaults()
+        after_import(
+            "subprocess", lambda: wrap(sys.modules["subprocess"].Popen, "__init__", self._popen)
+        )
+        if self._plan["recording"]:
+            wrap(os, "putenv", self._note_variable)
 
     def _calls(self) -> list[_Call]:
         calls: list[_Call] = vars(self._thread).setdefault("calls", [])
         return calls
-
-    def _ask(self, **request: str) -> None:
-        """Wait until the request has been handled, or until no one is left to handle it."""
-        path = f"{self._journal}/{REQUESTS}/{os.urandom(8).hex()}"
-        with contextlib.suppress(OSError):
-            with open(f"{path}.tmp", "w") as file:
-                json.dump({**request, "cwd": os.getcwd()}, file)
-            os.rename(f"{path}.tmp", path)
-            while os.path.exists(path) and os.path.exists(f"/proc/{self._plan['pid']}/cwd"):
-                time.sleep(0.002)
-
-    def _withdraw(self, variables: list[str]) -> None:
-        """Unset those of the variables that `run` set to a default, so that others may set them."""
-        for variable in set(variables).intersection(self._plan["defaults"]):
-            if os.environ.get(variable) == self._plan["placed"][variable]:
-                del os.environ[variable]
-
-    def _setdefault(self, original: Any, environ: Any, key: Any, value: Any) -> Any:
-        self._withdraw([key])
-        return original(environ, key, value)
-
-    def _follow_own_defaults(self) -> None:
-        """Move the default folders with this process's home, which is not that of `run`."""
-        with contextlib.suppress(ImportError):
-            for adapter in importlib.import_module("kernelpkg.adapters.caches").ADAPTERS:
-                variable, folder = adapter.variable, os.path.expanduser(adapter.default())
-                if variable in self._plan["defaults"]:
-                    if os.environ.get(variable) == self._plan["placed"][variable]:
-                        os.environ[variable] = folder
-                    self.follow(variable, os.environ.get(variable) or folder)
-                    self._plan["placed"][variable] = folder
 
     def _run_hook(self, module: str, hook: str) -> None:
         adapter, _, function = hook.partition(":")
@@ -179,20 +124,15 @@ class Observer:
         except Exception as error:  # no kernelpkg here, or a release that the hook does not fit
             self.note("unhooked", module=module, reason=str(error))
 
-    def _putenv(self, original: Any, name: str | bytes, value: str | bytes) -> None:
+    def _note_variable(self, original: Any, name: str | bytes, value: str | bytes) -> None:
+        """Note a variable that Python sets. It may be a secret, which a recording must not hold."""
         original(name, value)
-        variable, text = os.fsdecode(name), os.fsdecode(value)
-        self.follow(variable, text)
-        if self._plan["recording"] and os.environ.get(variable) != text:  # it may be a secret
-            self.note("variable", assignment=f"{variable}={text}")
-
-    def _watch_subprocesses(self) -> None:
-        self.wrap(sys.modules["subprocess"].Popen, "__init__", self._popen)
+        if os.environ.get(variable := os.fsdecode(name)) != os.fsdecode(value):
+            self.note("variable", assignment=f"{variable}={os.fsdecode(value)}")
 
     def _popen(self, original: Any, process: Any, /, *args: Any, **options: Any) -> None:
         """Note each compiler and build tool that starts, with the function that started it."""
-        for name, value in (options.get("env") or {}).items():
-            self.follow(os.fsdecode(name), os.fsdecode(value))
+        self.folders.follow_child(options.get("env") or {})
         original(process, *args, **options)
         words = process.args if isinstance(process.args, (list, tuple)) else []
         argv = list(map(os.fsdecode, words))
@@ -211,16 +151,9 @@ def start(journal: str) -> None:
     Observer(journal, plan).install()
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 def _caller() -> str:
     """Return the name of the function that called `subprocess`, with its module or script."""
-    for frame in _frames():
+    for frame in frames():
         module = frame.f_globals.get("__name__", "")
         if module == "__main__":
             return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
