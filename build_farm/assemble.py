@@ -1,17 +1,19 @@
 """Stage a bundle of each kind, after checking its files against what was asked for."""
 
 import hashlib
+import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from build_farm.compile import elf
+from build_farm.compile.link import Linked
+from build_farm.compile.packages import package_requirements
 from build_farm.compile.signatures import place_kernels
-from build_farm.compile.unit import Code, Unit
+from build_farm.compile.unit import Code, Scan, Unit
 from build_farm.plan.cell import Cell
 from kernelpkg.errors import BuildError, InputError
-from kernelpkg.model import codec, refs
+from kernelpkg.model import codec, elf, refs
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import LIBRARY_NAME, Bundle, File, Kernel, seal
 from kernelpkg.model.host import Target
@@ -40,21 +42,34 @@ def cubin_bundle(cell: Cell, codes: Mapping[Unit, Code], staged: Path, **record:
 
 
 def library_bundle(
-    cell: Cell, image: bytes, python_readers: Sequence[Unit], staged: Path, **record: Any
+    cell: Cell, linked: Linked, scans: Mapping[Unit, Scan], staged: Path, **record: Any
 ) -> Bundle:
-    """Stage a library. `python_readers` are the units that include Python's headers."""
-    library = elf.read_library(image)
+    """Stage a library, with all that it requires of a host."""
+    library = elf.read_library(linked.image)
     if library.rpath:
         raise BuildError(
             f"the library has the rpath {library.rpath[0]}, which ties it to this machine",
             "remove it from link_flags",
         )
-    requires = library.requires
+    if by_path := [os.path.basename(name) for name in library.needed if "/" in name]:
+        raise BuildError(
+            f"the library would look for {by_path[0]} by its path on this machine",
+            f"link it with -L and -l:{by_path[0]}, or build it with -Wl,-soname,{by_path[0]}",
+        )
+    requires = library.requires | package_requirements(
+        library, record["inputs"].files, cell.sources
+    )
     if cell.toolchain and cell.toolchain.tvm_ffi:
         requires["tvm-ffi"] = cell.toolchain.tvm_ffi
+    python_readers = (unit for unit, scan in scans.items() if scan.reads_python)
     if any("Py_LIMITED_API" not in " ".join(unit.flags) for unit in python_readers):
         requires["python"] = f"{sys.version_info.major}.{sys.version_info.minor}"
-    images = {LIBRARY_NAME: image}
+    if cpu_flags := set(linked.cpu_flags).union(*(scan.cpu_flags for scan in scans.values())):
+        requires["cpu-flags"] = " ".join(sorted(cpu_flags))
+    # A later minor release adds symbols under the same soname. The first has none that others lack.
+    if cell.target.cuda and cell.target.cuda.minor:
+        record["symbols"] = {n: s for n, s in library.taken.items() if n.startswith("libcudart.")}
+    images = {LIBRARY_NAME: linked.image}
     return _stage(cell, images, staged, requires=requires, libraries=library.needed, **record)
 
 

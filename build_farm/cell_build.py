@@ -107,7 +107,9 @@ class CellBuild:
 
     async def codes(self) -> dict[Unit, Code]:
         stored = await self._all(map(self._compile, self._prepared))
-        return {unit: code.load() for unit, code in zip(self.units, stored, strict=True)}
+        codes = {unit: code.load() for unit, code in zip(self.units, stored, strict=True)}
+        self._seen += (code.inputs for code in codes.values())
+        return codes
 
     async def _finish(self, staged: Path) -> Bundle:
         cell, manifest = self._cell, self._cell.sources.manifest
@@ -118,8 +120,8 @@ class CellBuild:
         built_with = without_empty(self._toolchain.versions | {"patches": patches})
         record = {"inputs": inputs, "built_with": built_with}
         if linked:
-            readers = [item.unit for item in self._prepared if item.scan.reads_python]
-            return assemble.library_bundle(cell, linked.image, readers, staged, **record)
+            scans = {item.unit: item.scan for item in self._prepared}
+            return assemble.library_bundle(cell, linked, scans, staged, **record)
         try:
             return assemble.cubin_bundle(cell, codes, staged, **record)
         except BuildError as error:
@@ -129,7 +131,9 @@ class CellBuild:
     async def _prepare(self, unit: Unit) -> _Prepared:
         unit_cache, toolchain = self._unit_cache, self._toolchain
         python = sys.version_info[:2]  # Python's headers are on the search path
-        key = codec.digest_of([kernelpkg.__version__, python, toolchain.identity, unit])
+        key = codec.digest_of(
+            [kernelpkg.__version__, python, toolchain.identity, toolchain.stamp, unit]
+        )
         scan = await asyncio.to_thread(unit_cache.scan, key, self.checkout.view)
         code = await asyncio.to_thread(self._cached, scan.key) if scan else None
         task = None
@@ -211,7 +215,7 @@ class CellBuild:
         return self._unit_cache.save_log(stem, text)
 
     def _cached(self, key: str) -> _OnDisk[Code] | None:
-        code = self._unit_cache.code(key)
+        code = self._unit_cache.code(key, self.checkout.view)
         return code and _OnDisk(code, self._folder)
 
     async def _all(self, steps: Iterable[Awaitable[T]]) -> list[T]:

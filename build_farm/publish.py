@@ -1,7 +1,7 @@
 """Publish bundles to a registry."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from threading import Lock
 
@@ -34,8 +34,13 @@ class Publisher:
         self._dry_run = dry_run
         self._is_new = not self._writer.prepare(create=not dry_run)
 
-    def find(self, sources: Sources, target: Target) -> Listing | None:
-        """Return the listing of these sources for `target`, under any label, or None.
+    def find(
+        self,
+        sources: Sources,
+        target: Target,
+        objection: Callable[[Bundle], str | None] = lambda _bundle: None,
+    ) -> Listing | None:
+        """Return a listing of these sources for `target`, under any label, with no `objection`.
 
         Raise if the label is taken by other sources, so that nothing is compiled in vain.
         """
@@ -47,7 +52,8 @@ class Publisher:
                     url = self._registry.url
                     log.warn_once(f"{name} {target} is damaged at {url}, and is built again")
                     return None
-                if not sources.differences(self._registry.record(name, listing).inputs):
+                published = self._registry.record(name, listing)
+                if not (objection(published) or sources.differences(published.inputs)):
                     return listing
         for listing in {item.sources_id: item for item in index.labelled(version)}.values():
             published = self._registry.record(name, listing)
@@ -99,7 +105,8 @@ class ToRegistry:
     def find(self, cell: Cell) -> CellResult | None:
         manifest = cell.sources.manifest
         with self._locks[manifest.name]:
-            if (listing := self._publisher.find(cell.sources, cell.target)) is None:
+            listing = self._publisher.find(cell.sources, cell.target, cell.why_unusable)
+            if listing is None:
                 return None
             self._publisher.label(cell.sources, listing)
         reason = "already published"

@@ -8,9 +8,7 @@ from kernelpkg.cache.install import install
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.errors import BuildError, FormatError
 from kernelpkg.files import list_folder
-from kernelpkg.host.probe import host_of
 from kernelpkg.model.bundle import Bundle
-from kernelpkg.model.host import Target, why_not
 
 
 class ToCache:
@@ -30,7 +28,7 @@ class ToCache:
                 bundle = self._opened.setdefault(entry.path, entry).bundle
                 if bundle.target != cell.target or entry.parts != bundle.parts:
                     continue
-                unusable = _why_unusable(cell, bundle) or sources.differences(bundle.inputs)
+                unusable = cell.why_unusable(bundle) or sources.differences(bundle.inputs)
                 if not unusable and not entry.damage():
                     found = cell.result("cached", "already in the cache")
                     return found._replace(digest=bundle.digest, entry=entry)
@@ -38,15 +36,6 @@ class ToCache:
 
     def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
         entry = install(self._cache, staged, bundle)
-        if cell.host and (reason := _why_unusable(cell, bundle)):
+        if cell.host and (reason := cell.why_unusable(bundle)):
             raise BuildError(f"it was built, but it {reason}", "run `kernelpkg doctor` to see why")
         return cell.result("built")._replace(digest=bundle.digest, entry=entry)
-
-
-def _why_unusable(cell: Cell, bundle: Bundle) -> str | None:
-    """Return why the cell's host cannot use `bundle`. With no host, check a library on this one."""
-    if cell.host:
-        return why_not(bundle.kind, bundle.target, bundle.requires, cell.host)
-    if bundle.kind == "library" and cell.target.arch:
-        return why_not(bundle.kind, Target(), bundle.requires, host_of(cell.target.arch))
-    return None

@@ -10,7 +10,7 @@ from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.errors import BuildError
 from kernelpkg.model.identity import Inputs
 
-Kind = Literal["error", "header", "library", "memory", "disk", "crash"]
+Kind = Literal["error", "header", "library", "memory", "disk", "crash", "unobserved", "late"]
 
 _ERROR = re.compile(
     r"^(?!\s).*(?:\berror\b(?: #[\w-]+)? *:|\bfatal +:|\bundefined reference\b"
@@ -94,6 +94,14 @@ def explain(failure: Failure, source: str, toolchain: Toolchain, log: Path | Non
         case "crash":
             message = f"the compiler crashed or was stopped on {source}"
             hint = "build again; if it happens again, try another CUDA release"
+        case "unobserved":
+            message = f"what {source} reads cannot be observed, so a bundle could not record it"
+            hint = "set CXX to a dynamically linked g++, with no wrapper that clears LD_PRELOAD"
+            if toolchain.compiler == "nvrtc":
+                hint = "remove that, or use nvcc: `kernelpkg toolchain list` shows why NVRTC ran"
+        case "late":
+            message = f"{source} reads from the module's folders after it is preprocessed"
+            hint = "list such options in the manifest, and give `.incbin` an absolute path"
         case "error":
             message = f"{source} does not {'link' if source.endswith('.so') else 'compile'}"
             hint = "correct the source or the flags"

@@ -3,39 +3,33 @@
 nvcc only runs other programs. We ask for their commands (`--dryrun`) and run them ourselves, so:
 
 - every unit is preprocessed before any is compiled, at no extra cost;
-- the second task reads no source, so it runs on any node and is cached by its content;
+- the second task needs no source, so it runs on any node and is cached by its content;
 - the source's real path, which nvcc hashes into the names of private symbols, is left out.
 """
 
 import os
 import re
 import shlex
-from bisect import bisect
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import zstandard
 
 from build_farm.compile import signatures
+from build_farm.compile.cpu import cpu_flags
 from build_farm.compile.failure import Failure, StepError
-from build_farm.compile.inputs import InputTracker, Lookup, lookup_for
-from build_farm.compile.task_dir import FAKE_ROOT, TaskDir, link_to
+from build_farm.compile.observed import Observed, require_no_sources, require_seen
+from build_farm.compile.preprocessed import with_files_under
+from build_farm.compile.task_dir import FAKE_ROOT, LIST_SEARCH, TaskDir, link_to
 from build_farm.compile.unit import Code, Scan, Unit
 from kernelpkg.model import codec
 from kernelpkg.model.flags import tokenize
-from kernelpkg.sources.includes import INCLUDED, scan_flags
 
 _OUTPUT = "code.out"
 _PREPROCESSING = re.compile(r'"\$CXX" (.* -E .*|-E .*) "[^" ]+" -o "([^" ]+\.ii)" *')
 # nvcc does not escape these, so the shell would expand them inside a flag.
 _EXPANDING = re.compile(r'(?<!\\)[$`](?!CXX"|CICC_PATH/|NVVMIR_LIBRARY_DIR/)')
-_TRACING = "-dI -fno-canonical-system-headers -fno-working-directory"
-_RAW_STRING = re.compile(rb'R"([^ ()\\\n"]{0,16})\(.*?\)\1"', re.S)
-_OUTPUT_LINE = re.compile(
-    rb'\n#(?: (\d+) "((?:[^"\\\n]|\\.)*)"([ 1-4]*)|(include_next|include|import) ([<"][^\n]*))'
-)
+_PLAIN_PATHS = "-fno-canonical-system-headers -fno-working-directory"
 
 
 class Preprocess(NamedTuple):
@@ -43,41 +37,30 @@ class Preprocess(NamedTuple):
 
     def run(self, task_dir: TaskDir) -> Scan:
         unit, source = self.unit, link_to(self.unit.source)
-        first, last, search = _search_flags(unit, task_dir)
-        tracker = InputTracker(task_dir, search)
-        arguments = list(_find_pre_includes(unit.arguments, tracker))
+        first, last, left_out = _search_flags(unit, task_dir)
+        observed = Observed(task_dir, unit.flags)
+        arguments = list(_find_pre_includes(unit.arguments, observed))
         is_host = unit.form == "host"
         steps = _host_steps(unit, arguments) if is_host else _nvcc_steps(unit, arguments, task_dir)
         texts: dict[str, bytes] = {}
-        files: set[str] = set()
-        lookups = {Lookup("stdc-predef.h")}
-        failure = None
         for options, output in (m.groups() for m in map(_PREPROCESSING.fullmatch, steps) if m):
             try:
                 task_dir.run(f'"$CXX" {first} {options} {last} {shlex.quote(source)} >{output}')
             except StepError as error:
-                failure = error.failure
-            with suppress(FileNotFoundError):
-                texts[output] = _read_output(task_dir.folder / output, source, files, lookups)
-            lookups.update(Lookup(n, "") for n in re.findall(r'-include "?([^" ]+)', options))
-            if failure:
-                break
-        for lookup in lookups:
-            tracker.look_for(lookup)
-        for path in files:
-            tracker.read(path)
-        tracker.look_for_tested(files, scan_flags(arguments))
-        if failure:
-            raise StepError(failure._replace(inputs=tracker.inputs))
+                raise StepError(error.failure._replace(inputs=observed.collect(left_out))) from None
+            texts[output] = with_files_under(FAKE_ROOT, (task_dir.folder / output).read_bytes())
         if not texts:
             raise StepError(Failure("crash", f"{task_dir.toolchain} listed no preprocessing step"))
+        require_seen(task_dir, "cc1plus")
+        inputs = observed.collect(left_out)
         rest = tuple(step for step in steps if not _PREPROCESSING.fullmatch(step))
         digests = {name: codec.sha256(text) for name, text in texts.items()}
         packed = {name: zstandard.compress(text, 1) for name, text in texts.items()}
         return Scan(
-            tracker.inputs,
-            codec.digest_of([task_dir.toolchain.versions, task_dir.toolchain.cpu, rest, digests]),
-            any(path.startswith("tools/python/") for path in files),
+            inputs,
+            codec.digest_of([task_dir.toolchain.compilers_id, rest, digests]),
+            any(item.stamp and item.path.startswith("tools/python/") for item in task_dir.opened),
+            () if unit.form == "cubin" else cpu_flags(task_dir, _gxx_words(rest)),
             max(map(len, texts.values())),
             Compile(rest, packed, unit.form == "cubin"),
         )
@@ -91,16 +74,23 @@ class Compile(NamedTuple):
     def run(self, task_dir: TaskDir) -> Code:
         for name, packed in self.texts.items():
             (task_dir.folder / name).write_bytes(zstandard.decompress(packed))
-        for step in self.steps:
-            task_dir.run(step)
+        observed = Observed(task_dir)
+        try:
+            for step in self.steps:
+                task_dir.run(step)
+        except StepError as error:
+            require_no_sources(task_dir)
+            raise StepError(error.failure._replace(inputs=observed.collect())) from None
+        require_no_sources(task_dir)
+        require_seen(task_dir, "ptxas" if self.is_cubin else "as")
         image = (task_dir.folder / _OUTPUT).read_bytes()
         if not self.is_cubin:
-            return Code(image, {})
+            return Code(image, {}, observed.collect())
         ptx, stubs = (
             "".join(path.read_text(errors="replace") for path in task_dir.folder.glob(pattern))
             for pattern in ("*.ptx", "*.stub.c")
         )
-        return Code(image, signatures.read_kernels(ptx, stubs))
+        return Code(image, signatures.read_kernels(ptx, stubs), observed.collect())
 
 
 def _nvcc_steps(unit: Unit, arguments: list[str], task_dir: TaskDir) -> list[str]:
@@ -138,6 +128,10 @@ def _host_steps(unit: Unit, arguments: list[str]) -> list[str]:
     ]
 
 
+def _gxx_words(steps: Iterable[str]) -> list[str]:
+    return [word for step in steps if step.startswith('"$CXX"') for word in shlex.split(step)]
+
+
 def _without_folder(step: str) -> str:
     """Return `step` with a flag that keeps the task's folder out of debugging information."""
     compiles = step.startswith('"$CXX"') and not _PREPROCESSING.fullmatch(step)
@@ -145,7 +139,7 @@ def _without_folder(step: str) -> str:
 
 
 def _search_flags(unit: Unit, task_dir: TaskDir) -> tuple[str, str, list[str]]:
-    """Return the flags to put before and after nvcc's own, and the folders in search order."""
+    """Return the flags to put before and after nvcc's own, and the folders that they leave out."""
     toolchain = task_dir.toolchain
     plain, system = unit.search
 
@@ -164,8 +158,9 @@ def _search_flags(unit: Unit, task_dir: TaskDir) -> tuple[str, str, list[str]]:
         taken.update(real.values())
         return kept
 
-    # g++ ignores -I for a folder that is also a system folder. Drop such repeats, so that it
-    # searches in the order that is returned.
+    # g++ ignores -I for a folder that is also a system folder. Drop all repeats, so that
+    # none moves a system folder forward.
+    named = {*plain, *system}
     new([*toolkit, *builtin])
     system, plain, wheels = new(system), new(plain), new(wheels)
     last = [
@@ -174,47 +169,16 @@ def _search_flags(unit: Unit, task_dir: TaskDir) -> tuple[str, str, list[str]]:
     ]
     return (
         shlex.join(f"-I{folder}" for folder in plain),
-        f"{shlex.join(last)} {_TRACING}",
-        [*plain, *toolkit, *system, *builtin, *wheels],
+        f"{shlex.join(last)} {_PLAIN_PATHS} {LIST_SEARCH}",
+        sorted(named - {*plain, *system}),
     )
 
 
-def _find_pre_includes(arguments: Iterable[str], tracker: InputTracker) -> Iterable[str]:
+def _find_pre_includes(arguments: Iterable[str], observed: Observed) -> Iterable[str]:
     """Yield `arguments`, with each `-include FILE` looked up in the module's folder first."""
     for option, name, words in tokenize(arguments):
         if option == "-include":
-            is_own = tracker.look_for(Lookup(name, "src")) == f"src/{name}"
+            is_own = not name.startswith("/") and observed.probe("src", name)
             yield from ("-include", f"src/{name}" if is_own else name)
         else:
             yield from words
-
-
-def _read_output(path: Path, source: str, files: set[str], lookups: set[Lookup]) -> bytes:
-    """Return the output of `g++ -E -dI`, ready to compile. Add what it read to the two sets.
-
-    `-dI` echoes each #include with its macros expanded, even one that an include guard made a
-    no-op. Those lines are dropped, and each file name is moved under FAKE_ROOT.
-    """
-    output = b"\n" + path.read_bytes()
-    raw = [edge for match in _RAW_STRING.finditer(output) for edge in match.span()]
-    stack = [source]
-    files.add(source)
-
-    def visit(match: re.Match[bytes]) -> bytes:
-        if raw and bisect(raw, match.start()) % 2:
-            return match[0]
-        number, name, flags, directive, rest = match.groups()
-        if directive:
-            if token := INCLUDED.match(rest):
-                lookups.add(lookup_for(os.fsdecode(token[1]), stack[-1], b"next" in directive))
-            return b"\n"
-        if flags.startswith(b" 1"):
-            stack.append(os.fsdecode(re.sub(rb"\\(.)", rb"\1", name) if b"\\" in name else name))
-            files.add(stack[-1])
-        elif flags.startswith(b" 2") and len(stack) > 1:
-            stack.pop()
-        if name.startswith(b"<"):  # <built-in> or <command-line>
-            return match[0]
-        return b'\n# %s "%s%s"%s' % (number, FAKE_ROOT.encode(), name, flags)
-
-    return _OUTPUT_LINE.sub(visit, output)[1:]

@@ -1,8 +1,4 @@
-"""Compile a cubin with NVRTC, which needs no toolkit and no g++.
-
-NVRTC does not report what it read. So a unit's inputs are all that it could read: every header
-that any #include names, under any condition.
-"""
+"""Compile a cubin with NVRTC, which needs no toolkit and no g++."""
 
 import os
 import re
@@ -14,26 +10,29 @@ from typing import NamedTuple
 
 from build_farm.compile import signatures, targets, tree
 from build_farm.compile.failure import Failure, StepError
-from build_farm.compile.inputs import InputTracker, Lookup, includes_of, lookup_for
+from build_farm.compile.nvrtc_search import HeaderSearch, Lookup
 from build_farm.compile.task_dir import TaskDir, link_to, ref_of
 from build_farm.compile.unit import Code, Scan, Unit
 from build_farm.toolchains.inspect import NVRTC_SCRIPT
 from kernelpkg.model import codec
 from kernelpkg.model.flags import tokenize
-from kernelpkg.sources.includes import Includes, scan_flags
+from kernelpkg.sources.includes import scan_flags
 
 _PRELUDE = Path(__file__).with_name("nvrtc_prelude.h")
 _HERE = "/proc/self/cwd"  # given a relative path, NVRTC would record the task's folder
 # NVRTC has no C library. The prelude stands in for the headers that kernels commonly include.
 _STANDARD = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string")
 _STAND_INS = (*(f"{n}.h" for n in _STANDARD), *(f"c{n}" for n in _STANDARD), "cuda_runtime.h")
-_HEADER = re.compile(r"\.(h|hh|hpp|hxx|cuh|cu|inc|inl|def|ipp|tpp)")
 _FOR_NVCC_ALONE = re.compile(
     r"-O\d|-g|-m64|--?(expt-)?(relaxed-constexpr|extended-lambda)|--?(no-)?compress.*|-Werror"
     r"|--?Wno-deprecated-gpu-targets|--?allow-unsupported-compiler|--?forward-unknown.*"
     r"|--?static-global-template-stub.*|--?res(ource)?-usage"
 )
-_FOR_THE_PREPROCESSOR = r"(?:^| )(-[DU]|-include|-f(?:un)?signed-char) ?((?!-)\S*)"
+# Of g++'s options, those that change device code too, and those that cannot.
+_FOR_THE_PREPROCESSOR = re.compile(r"-[DU].*|-f(un)?signed-char")
+_FOR_GXX_ALONE = re.compile(r"-(?!Wp,)[WOgmf].*|-std=.*|-(pthread|pipe|w|pedantic.*|rdynamic)")
+# The options of NVRTC, and of the ptxas within it, that read a file.
+_READS_A_FILE = re.compile(r"@|--?(optf|[\w-]*(pch|include|file|path|dir)\b)")
 _KEPT = re.compile(r"--?(std|maxrregcount|diag-\w+|ftz|fmad|prec-\w+)")
 
 
@@ -43,10 +42,10 @@ class ListInputs(NamedTuple):
     def run(self, task_dir: TaskDir) -> Scan:
         plain, system = self.unit.search
         toolkit = [f"tools/{name}" for name in task_dir.toolchain.headers]
-        tracker = InputTracker(task_dir, [*plain, *system, *toolkit])
+        tracker = HeaderSearch(task_dir, [*plain, *system, *toolkit])
         first = [*_pre_included(self.unit, tracker), link_to(self.unit.source)]
         flags = scan_flags(self.unit.arguments)
-        tracker.look_for_tested(_reachable(first, flags, tracker), flags)
+        tracker.follow(first, flags)
         inputs = tracker.inputs
         collector = tree.Collector()
         for path in tracker.paths:
@@ -93,42 +92,9 @@ class Compile(NamedTuple):
             (here / link).parent.mkdir(exist_ok=True)
             (here / link).symlink_to(folder)
         script = [sys.executable, "-I", "-S", NVRTC_SCRIPT, task_dir.toolchain.path]
-        task_dir.run(shlex.join([*script, self.text, *self.options]), str(here))
+        task_dir.run(shlex.join([*script, self.text, *self.options]), "here")
         ptx = (here / "code.ptx").read_text(errors="replace")
         return Code((here / "code.cubin").read_bytes(), signatures.read_kernels(ptx))
-
-
-def _reachable(first: list[str], flags: Includes, tracker: InputTracker) -> list[str]:
-    """Return each file that `first` may include. `#include MACRO` may mean any module header."""
-    task_dir = tracker.task_dir
-    files: dict[tuple[str, str], str] = {}
-    asked: set[Lookup] = set()
-    tokens, computing = set(flags.defined), set[str]()
-    pending = list(first)
-    while pending:
-        path = pending.pop()
-        tracker.read(path)
-        folder, name = os.path.split(task_dir.locate(path))
-        lookups: set[Lookup] = set()
-        if files.setdefault((os.path.realpath(folder), name), path) == path:
-            includes = includes_of(task_dir.locate(path))
-            lookups = {lookup_for(token, path) for token in includes.included}
-            if ref_of(path):
-                tokens |= includes.defined
-                if includes.computes_include and path not in computing:
-                    computing.add(path)
-                    tokens |= _headers_under([os.path.dirname(path), *tracker.search], task_dir)
-        if not pending:
-            lookups |= {lookup_for(token, file) for token in tokens for file in computing}
-        pending += filter(None, map(tracker.look_for, sorted(lookups - asked, key=str)))
-        asked |= lookups
-    return list(files.values())
-
-
-def _headers_under(folders: list[str], task_dir: TaskDir) -> set[str]:
-    tops = [Path(task_dir.locate(folder)) for folder in folders if ref_of(folder)]
-    paths = (path.relative_to(top) for top in tops for path in top.rglob("*"))
-    return {f'"{path}"' for path in paths if _HEADER.fullmatch(path.suffix)}
 
 
 def _options(unit: Unit) -> Iterator[str]:
@@ -138,15 +104,33 @@ def _options(unit: Unit) -> Iterator[str]:
         if flag in ("-D", "-U"):
             yield from (flag + macro for macro in _listed(value))
         elif flag == "-Xptxas":
-            yield from (f"--ptxas-options={option}" for option in value.split(","))
+            yield from (f"--ptxas-options={_reading_nothing(o)}" for o in value.split(","))
         elif flag == "-Xcompiler":
-            # nvcc preprocesses device code with g++ too, so some of g++'s flags change it.
-            words = " ".join(_listed(value))
-            yield from (f + rest for f, rest in re.findall(_FOR_THE_PREPROCESSOR, words))
+            yield from _for_the_preprocessor(value)
         elif _KEPT.fullmatch(flag):
             yield f"{flag}={value}"
         elif not (value or _FOR_NVCC_ALONE.fullmatch(flag)):
-            yield from written
+            yield from map(_reading_nothing, written)
+
+
+def _for_the_preprocessor(value: str) -> Iterator[str]:
+    """Yield the options in -Xcompiler's value that change device code, which g++ preprocesses."""
+    try:
+        words = shlex.split(" ".join(_listed(value)))
+    except ValueError as error:
+        raise StepError(Failure("error", f"cannot split -Xcompiler {value}: {error}")) from None
+    for name, macro, written in tokenize(words):
+        option = name + macro if name in ("-D", "-U") else " ".join(written)
+        if _FOR_THE_PREPROCESSOR.fullmatch(option):
+            yield option
+        elif not _FOR_GXX_ALONE.fullmatch(option):
+            raise StepError(Failure("unobserved", f"-Xcompiler {option} may add an input"))
+
+
+def _reading_nothing(option: str) -> str:
+    if any(map(_READS_A_FILE.match, option.split())):
+        raise StepError(Failure("unobserved", f"{option} reads a file"))
+    return option
 
 
 def _listed(value: str) -> list[str]:
@@ -154,7 +138,7 @@ def _listed(value: str) -> list[str]:
     return [item.replace("\\,", ",") for item in re.findall(r'(?:\\.|"[^"]*"|[^,])+', value)]
 
 
-def _pre_included(unit: Unit, tracker: InputTracker) -> Iterator[str]:
+def _pre_included(unit: Unit, tracker: HeaderSearch) -> Iterator[str]:
     for flag, name, _ in tokenize(unit.arguments):
         if name and flag == "-include":
             found = tracker.look_for(Lookup(name, "" if ref_of(name) else "src"))

@@ -11,16 +11,17 @@ from kernelpkg.model.manifest import Manifest
 _ARCH_OPTIONS = ("-arch", "-code", "-gencode")
 # By pattern: what is wrong with a flag, and after the semicolon what to do.
 _REFUSED = {
-    r"-m(arch|tune|cpu)=native": "depends on the machine that builds; name a CPU",
-    r"-ccbin|--compiler-bindir|-B.*|-specs|-fuse-ld|--sysroot|-isysroot|-fplugin|-noprof": (
+    r"(-m|--machine[-=])(arch|tune|cpu)=native": "depends on the machine that builds; name a CPU",
+    r"-ccbin|--compiler-bindir|-B.*|-specs|-fuse-ld|--sysroot|-isysroot|-noprof"
+    r"|--(specs|prefix)|-wrapper|(-f|--?)plugin": (
         "replaces a part of the toolchain; choose one with CUDA_HOME and CXX"
     ),
-    r"-o|--output-file|-odir|--output-directory|-keep(-dir)?|--keep(-dir)?|-objtemp|-c|-E|-S|-P"
+    r"-o|--output-file|-odir|--output-directory|-keep(-dir)?|--keep(-dir)?|-objtemp|-c|-E|-S|-P|-CC?"
     r"|-M(M|D|MD|F)?|--generate-\S*dependencies\S*|--?(ptx|cubin|fatbin|dryrun|run|lib|cuda)": (
         "chooses the compiler's output; remove it, since kernelpkg chooses that"
     ),
-    r"-imacros|-fprofile-use|-fauto-profile|-iprefix|-iwithprefix\w*|--embed-dir": (
-        "reads a file that a bundle cannot record; remove it"
+    r"(-f|--)(profile-use|auto-profile)": (
+        "looks for a profile by a path that is private to each build; remove it"
     ),
 }
 
@@ -53,6 +54,8 @@ def resolve_arch(manifest: Manifest, asked: Arch) -> Arch:
     lists = (manifest.flags, *manifest.source_flags.values())
     for flags in (*lists, manifest.cxx_flags, manifest.link_flags):
         _check_allowed(flags)
+    if any(re.search(r",--?plugin(?:$|[=,])", flag) for flag in manifest.link_flags):
+        raise InputError("a plugin replaces a part of the linker", "remove it from link_flags")
     if any(re.search(r"(?:^|,)--?rpath(?:$|[=,])", flag) for flag in manifest.link_flags):
         raise InputError("an rpath ties the library to this machine", "remove it from link_flags")
     if manifest.kind == "cubin" and any(map(needs_device_link, lists)):

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, Protocol
 
 from build_farm.compile.failure import Failure, StepError, diagnose
 from build_farm.toolchains.inspect import clean_environment
+from build_farm.toolchains.observer import Opened, observing
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.errors import KernelpkgError
 from kernelpkg.files import writing_to
@@ -30,6 +31,7 @@ from kernelpkg.model.limits import MIB
 # Preprocessed text names its files as if they were in this folder. It does not exist, so ptxas
 # finds no file times to record in line tables.
 FAKE_ROOT = "/kernelpkg/"
+LIST_SEARCH = "-Wp,-v"  # makes g++ print the folders that it searches, and those that it ignores
 
 # Runs the command in $1, with `kill_pipe` as the shell's stdin. When that pipe closes, as it does
 # however the builder ends, the command's whole process group is killed.
@@ -37,6 +39,10 @@ _GUARD = """exec 3<&0 </dev/null
 (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &
 (eval "$1") 3<&-
 status=$?; kill $!; wait $! 2>/dev/null; exit $status"""
+_SEARCH_LIST = re.compile(
+    r'^(?:(?:ignoring |  as it is ).*\n)*#include "\.\.\." search.*\n(?:.*\n)*?End of search.*\n',
+    re.M,
+)
 _LINKED = re.compile(rf"(?:{FAKE_ROOT}|/proc/self/cwd/|(?<![\w./-]))(src|(?:roots|tools)/[\w-]+)/")
 
 
@@ -73,7 +79,7 @@ def run_task(
     started, own_cpu = time.monotonic(), time.thread_time()
     value = failure = None
     with writing_to(top), tempfile.TemporaryDirectory(dir=top) as folder:
-        task_dir = TaskDir(Path(folder), toolchain, roots, kill_fd)
+        task_dir = TaskDir(Path(folder).resolve(), toolchain, roots, kill_fd)
         try:
             value = task.run(task_dir)
         except StepError as error:
@@ -121,14 +127,20 @@ def with_real_paths(text: str, roots: refs.Roots, toolchain: Toolchain) -> str:
 
 
 class TaskDir:
+    """A task's folder, and what its programs have done. Relative paths start in the folder."""
+
     def __init__(self, folder: Path, toolchain: Toolchain, roots: refs.Roots, kill_fd: int) -> None:
         self.folder = folder
         self.toolchain = toolchain
         self.roots = roots
         self.log: list[str] = []
+        self.opened: list[Opened] = []
+        self.searched: set[str] = set()
+        self.unsearched: set[str] = set()  # search folders that g++ found missing or repeated
         self.cpu_seconds = 0.0
         self.memory = 0
         self._kill_fd = kill_fd
+        self._prefix = f"{folder}/"
         self.links = _folders(roots, toolchain)
         for link, target in self.links.items():
             (folder / link).parent.mkdir(exist_ok=True)
@@ -143,17 +155,21 @@ class TaskDir:
         target = self.links.get("/".join(parts[:depth]))
         return "/".join([target, *parts[depth:]]) if target else os.path.join(self.folder, path)
 
-    def run(self, command: str, cwd: str | None = None) -> str:
+    def run(self, command: str, cwd: str = "") -> str:
         """Run a shell command and return what it printed. Raise StepError if it fails."""
         toolchain = self.toolchain
-        environment = clean_environment() | {"TMPDIR": "." if cwd is None else str(self.folder)}
+        environment = clean_environment() | {"TMPDIR": str(self.folder) if cwd else "."}
         if toolchain.cxx:
             environment |= {"CXX": toolchain.cxx.path, "NVCC": toolchain.path}
-        with tempfile.TemporaryFile(dir=self.folder) as printed:
+        opened: list[Opened] = []
+        with (
+            observing(toolchain.observer, opened) as observed,
+            tempfile.TemporaryFile(dir=self.folder) as printed,
+        ):
             process = subprocess.Popen(
                 ["/bin/sh", "-c", _GUARD, "sh", command],
-                cwd=cwd or self.folder,
-                env=environment | dict(toolchain.environment),
+                cwd=self.folder / cwd,
+                env=environment | dict(toolchain.environment) | observed,
                 stdin=self._kill_fd,
                 stdout=printed,
                 stderr=printed,
@@ -163,6 +179,11 @@ class TaskDir:
             process.returncode = code = os.waitstatus_to_exitcode(status)
             printed.seek(0)
             output = printed.read(16 * MIB).decode(errors="replace")
+        self.opened += (Opened(tool, self._own(path, cwd), stamp) for tool, path, stamp in opened)
+        for text in _SEARCH_LIST.findall(output):
+            self.searched.update(self._own(f, cwd) for f in re.findall(r"(?m)^ (\S.*)", text))
+            self.unsearched.update(self._own(f, cwd) for f in re.findall(r'ctory "(.*)"', text))
+            output = output.replace(text, "")
         self.cpu_seconds += usage.ru_utime + usage.ru_stime
         self.memory = max(self.memory, usage.ru_maxrss * 1024)
         self.log.append(f"$ {' '.join(command.splitlines())}\n{output}")
@@ -170,6 +191,14 @@ class TaskDir:
             is_full = shutil.disk_usage(self.folder).free < MIB
             raise StepError(diagnose(code if code > 0 else 128 - code, output, is_full))
         return output
+
+    def _own(self, path: str, cwd: str) -> str:
+        """Return a program's path as it would be from the task's folder."""
+        if "./" in path or "//" in path or path.endswith(("/", "/.")):
+            path = refs.tidy(path)
+        if path.startswith("/"):
+            return path.removeprefix(self._prefix)
+        return f"{cwd}/{path}".removesuffix("/.") if cwd else path
 
 
 def _root_links(names: Iterable[str]) -> dict[str, str]:

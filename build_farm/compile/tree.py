@@ -4,17 +4,18 @@ The copy keeps the real layout, symlinks included, below another folder. So `../
 finds the same file in the copy as in the original.
 """
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from build_farm.compile.inputs import includes_of
-from build_farm.compile.link import named_paths
 from kernelpkg.errors import InputError
 from kernelpkg.files import list_folder
 from kernelpkg.model import limits, refs
+from kernelpkg.model.flags import named_paths
+from kernelpkg.sources.hashing import Stamp, stamp_of
 from kernelpkg.sources.includes import Includes, scan_flags, scan_includes
 from kernelpkg.sources.local import Sources
 
@@ -159,6 +160,18 @@ class Collector:
         else:
             return None
         return path
+
+
+def includes_of(path: str) -> Includes:
+    try:
+        return _includes_of(path, stamp_of(os.stat(path)))
+    except OSError:
+        return scan_includes(b"")
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _includes_of(path: str, _stamp: Stamp) -> Includes:
+    return scan_includes(Path(path).read_bytes())
 
 
 def _worth_copying(folder: str) -> Iterator[str]:

@@ -53,15 +53,20 @@ class Scan(NamedTuple):
     inputs: Inputs
     key: str
     reads_python: bool = False
+    cpu_flags: tuple[str, ...] = ()
     size: int = 0
     compile: Task | None = None
 
 
 class Code(NamedTuple):
-    """A cubin or an object file. For a cubin, `kernels` has each kernel's parameter types."""
+    """A cubin or an object file. For a cubin, `kernels` has each kernel's parameter types.
+
+    `inputs` is what the tools read besides the preprocessed text, such as the file of an `.incbin`.
+    """
 
     image: bytes
     kernels: Json
+    inputs: Inputs = Inputs({})
 
 
 def units_of(manifest: Manifest, arch: Arch) -> Iterator[Unit]:

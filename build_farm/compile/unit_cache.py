@@ -37,7 +37,8 @@ class UnitCache:
 
         def read(document: Json) -> Scan:
             key = check_digest(expect(document["key"], str))
-            return Scan(Inputs.from_json(document["inputs"]), key, bool(document["python"]))
+            cpu = codec.expect_list(document["cpu"], str)
+            return Scan(Inputs.from_json(document["inputs"]), key, bool(document["python"]), cpu)
 
         for path in self._scans(unit):
             if (scan := _load(path, read)) and not view.differences(scan.inputs):
@@ -46,22 +47,31 @@ class UnitCache:
 
     def save_scan(self, unit: str, scan: Scan) -> None:
         inputs = scan.inputs.to_json()
-        document = {"key": scan.key, "inputs": inputs, "python": scan.reads_python}
+        document: Json = {"key": scan.key, "inputs": inputs, "python": scan.reads_python}
+        document["cpu"] = scan.cpu_flags
         _save(self._top / "units" / f"{unit}.scans" / codec.digest_of(inputs)[:32], document)
         for path in self._scans(unit)[_SCANS_KEPT:]:
             with suppress(OSError):
                 path.unlink()
 
-    def code(self, key: str) -> Code | None:
+    def code(self, key: str, view: Sources) -> Code | None:
+        """Return the code saved under `key`, if its own inputs match the files in `view`."""
+
+        def read(document: Json) -> Code:
+            return Code(
+                image, expect(document["kernels"], dict), Inputs.from_json(document["inputs"])
+            )
+
         try:
             header, _, image = (self._top / "units" / f"{key}.code").read_bytes().partition(b"\n")
         except OSError:
             return None
-        kernels = _decode(header, lambda document: expect(document["kernels"], dict), image)
-        return None if kernels is None else Code(image, kernels)
+        code = _decode(header, read, image)
+        return None if code is None or view.differences(code.inputs) else code
 
     def save_code(self, key: str, code: Code) -> None:
-        _save(self._top / "units" / f"{key}.code", {"kernels": code.kernels}, code.image)
+        document = {"kernels": code.kernels, "inputs": code.inputs.to_json()}
+        _save(self._top / "units" / f"{key}.code", document, code.image)
 
     def failure(self, cell: str, sources: Sources, toolchain: Toolchain) -> BuildError | None:
         """Return the saved error of this cell, if building it would fail the same way again."""

@@ -6,10 +6,12 @@ from typing import Literal, NamedTuple, Protocol
 from build_farm.patching.series import HunkResult
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.entry import Entry
+from kernelpkg.cache.lookup import missing_symbols
 from kernelpkg.errors import BuildError, KernelpkgError
+from kernelpkg.host.probe import host_of
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json, target_to_json
-from kernelpkg.model.host import Host, Target
+from kernelpkg.model.host import Host, Target, why_not
 from kernelpkg.sources.local import Sources
 
 CellState = Literal["planned", "built", "cached", "published", "skipped", "failed"]
@@ -25,6 +27,23 @@ class Cell(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.sources.manifest.name} {self.target}"
+
+    def why_unusable(self, bundle: Bundle) -> str | None:
+        """Return why `bundle` cannot stand for this cell, or None.
+
+        With no `host`, a library must suit the builder: this machine, with the toolchain's CPU
+        and tvm-ffi.
+        """
+        if self.host:
+            reason = why_not(bundle.kind, bundle.target, bundle.requires, self.host)
+        elif bundle.kind == "library" and self.target.arch:
+            tools = self.toolchain
+            known = {"cpu": tools.cpu, "tvm-ffi": tools.tvm_ffi} if tools else {}
+            builder = host_of(self.target.arch, known=known)
+            reason = why_not(bundle.kind, Target(), bundle.requires, builder)
+        else:
+            return None
+        return reason or (missing_symbols(bundle) if self.host else None)
 
     def result(self, state: CellState, reason: str = "") -> "CellResult":
         manifest = self.sources.manifest

@@ -38,6 +38,12 @@ def find_toolchains(cache: Cache) -> list[Toolchain]:
         for library in _nvrtc_in(home):
             if (real := os.path.realpath(library)) not in found:
                 found[real] = inspector.nvrtc(library, origin, _headers_beside(library))
+    if any(toolchain.refuses_cxx for toolchain in found.values()):
+        found |= {
+            k: t._replace(problem="it would ignore CXX")
+            for k, t in found.items()
+            if t.compiler == "nvrtc"
+        }
     return [t if t.problem else _with_python_packages(t) for t in found.values()]
 
 
@@ -105,5 +111,5 @@ def _with_python_packages(toolchain: Toolchain) -> Toolchain:
         library_dirs=tuple(dict.fromkeys(filter(os.path.isdir, libraries))),
         components=tuple(c.extra for c in COMPONENTS if toolchain.find_header(c.header)),
         tvm_ffi=ffi,
-        cpu=os.uname().machine,
+        cpu=toolchain.cxx.cpu if toolchain.cxx else os.uname().machine,
     )

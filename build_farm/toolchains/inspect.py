@@ -6,22 +6,26 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
+from build_farm.toolchains import observer
 from build_farm.toolchains.toolchain import HostCompiler, Toolchain
-from kernelpkg.errors import HostError
+from kernelpkg.errors import FormatError, HostError
 from kernelpkg.files import list_folder, write_atomically
-from kernelpkg.model import codec
+from kernelpkg.model import codec, elf
 from kernelpkg.model.arch import Arch, parse_arch
-from kernelpkg.sources.hashing import stamp_of
+from kernelpkg.sources.hashing import hash_source, stamp_of
 
 NVRTC_SCRIPT = str(Path(__file__).parents[1] / "compile" / "nvrtc_process.py")
 
 _TIMEOUT_SECONDS = 60
 _NVCC_VARIABLES = ("CICC_PATH", "NVVMIR_LIBRARY_DIR", "PATH", "LD_LIBRARY_PATH")
+_PROGRAM_FOLDERS = ("_HERE_", "CICC_PATH", "NVVMIR_LIBRARY_DIR")
+_GXX_NAMES = ("g++", "c++", *(f"g++-{n}" for n in range(20, 6, -1)))
 # Variables that would change a compiler's output, and that a bundle does not record.
 _AFFECTS_COMPILER = re.compile(
     r"NVCC_|CUDA|CICC|PTXAS|NVVM|NVRTC|NVLINK|FATBIN|OCG_|_|GCC_|COMPILER_PATH|LD_RUN_PATH|LANG|LC_"
@@ -63,8 +67,9 @@ class Inspector:
 
     def _with_host_compiler(self, found: Toolchain) -> Toolchain:
         """Add the first g++ that the toolkit's headers accept."""
-        problem = "it needs g++, and none is on PATH"
-        for path in _host_compilers():
+        named = os.environ.get("CXX", "").strip()
+        problem = "there is no such program" if named else "it needs g++, and none is on PATH"
+        for path in _on_path([named] if named else _GXX_NAMES):
             try:
                 cxx = self._host_compiler(path)
             except HostError as error:
@@ -73,9 +78,28 @@ class Inspector:
             toolchain = self._with_parts(found, cxx)
             newest = _defined(toolchain, "crt/host_config.h", r"#if __GNUC__ > (\d+)")
             if newest is None or int(cxx.version.partition(".")[0]) <= int(newest):
-                return toolchain._replace(problem=self._mismatch(toolchain))
+                if mismatch := self._mismatch(toolchain):
+                    return toolchain._replace(problem=mismatch)
+                return self._with_observer(toolchain, cxx)
             problem = f"it supports g++ up to {newest}, and {path} is {cxx.version}"
+        if named:
+            return found._replace(problem=f"CXX is {named}: {problem}", refuses_cxx=True)
         return found._replace(problem=problem, lacks_gxx=True)
+
+    def _with_observer(self, toolchain: Toolchain, cxx: HostCompiler) -> Toolchain:
+        """Add the observer. It runs on this machine, so a cross compiler cannot build it."""
+        problem = "there is none"
+        for path in _on_path(["cc", "gcc", cxx.path, *_GXX_NAMES]):
+            command = [path, "-x", "c", "-shared", "-fPIC", "-s", observer.SOURCE, "-ldl"]
+            try:
+                image = bytes.fromhex(self._query(command, lambda _: [observer.SOURCE], _compile))
+                if (cpu := elf.read_library(image).cpu) == os.uname().machine:
+                    return toolchain._replace(observer=image)
+                problem = f"{path} compiles for {cpu}"
+            except (HostError, FormatError) as error:
+                problem = error.message
+        problem = f"it needs a C compiler for this machine, to observe a build, and {problem}"
+        return toolchain._replace(problem=problem, lacks_gxx=True)
 
     def _with_parts(self, found: Toolchain, cxx: HostCompiler) -> Toolchain:
         """Add nvcc's archs and folders. `--dryrun` names them, even through a wrapper script."""
@@ -91,12 +115,16 @@ class Inspector:
         usage = self._query([f"{plan['_HERE_']}/nvcc", "--help"])
         includes = _folders(plan, "INCLUDES") + _folders(plan, "SYSTEM_INCLUDES")
         libraries = [folder for folder in _folders(plan, "LIBRARIES") if "/stubs" not in folder]
+        ptxas = shutil.which("ptxas", path=plan.get("PATH", ""))
         return found._replace(
             version=".".join(version) or found.version,
             archs=_archs(usage),
             cxx=cxx,
             headers=_named(includes),
             library_dirs=(*libraries, *(folder.removesuffix("64") for folder in libraries)),
+            program_dirs=tuple(plan[name] for name in _PROGRAM_FOLDERS if name in plan),
+            stamp=codec.digest_of([_stamp(path) for path in (found.path, *real_nvcc(output))]),
+            ptxas=self._query([ptxas, "--version"]) if ptxas else "",
             environment={name: plan[name] for name in _NVCC_VARIABLES if name in plan},
             takes_seed="--frandom-seed" in usage,
         )
@@ -112,7 +140,7 @@ class Inspector:
             return "it has no CUDA runtime headers"
         releases = {
             "its headers are": f"{int(runtime) // 1000}.{int(runtime) % 1000 // 10}",
-            "its ptxas is": _match(r"release (\d+\.\d+)", self._query([ptxas, "--version"]), ptxas),
+            "its ptxas is": _match(r"release (\d+\.\d+)", toolchain.ptxas, ptxas),
         }
         # These wheels share nvcc's folder, but pip may upgrade one without the others.
         site = Path(os.path.realpath(ptxas)).parents[3:4]
@@ -130,15 +158,22 @@ class Inspector:
             raise HostError(f"{path} is not g++")
         includes = _match(r"(?s)<\.\.\.> search starts here:\n(.*)\nEnd of search", output, path)
         libraries = _match(r"LIBRARY_PATH=(.*)", output, path)
+        built = re.findall(r"^(?:Target:|Configured with:|gcc version) .*", output, re.M)
+        cpu = _match(r"(?m)^Target: (\w+)", output, path)
         return HostCompiler(
             path,
             version[1],
             tuple(map(str.strip, includes.splitlines())),
             tuple(map(os.path.realpath, libraries.split(":"))),
+            cpu.replace("powerpc", "ppc"),  # as `uname -m` spells it
+            codec.digest_of([built, hash_source(path)]),
         )
 
     def _query(
-        self, command: Sequence[str], relies_on: Callable[[str], list[str]] = lambda _output: []
+        self,
+        command: Sequence[str],
+        relies_on: Callable[[str], list[str]] = lambda _output: [],
+        run: Callable[[Sequence[str]], str] | None = None,
     ) -> str:
         """Return the output of `command`. `relies_on` lists other files that decide it."""
         key = codec.digest_of([command, *map(os.environ.get, ("PATH", "LD_LIBRARY_PATH"))])
@@ -154,7 +189,7 @@ class Inspector:
                 stored, _, kept = path.read_text().partition("\n")
                 output = kept if stored == checksum(kept) else None
         if output is None:
-            output = _run(command)
+            output = (run or _run)(command)
             if path:
                 with suppress(OSError):
                     write_atomically(path, f"{checksum(output)}\n{output}".encode())
@@ -185,10 +220,15 @@ def _run(command: Sequence[str]) -> str:
     return output
 
 
-def _host_compilers() -> Iterable[str]:
-    """Return the paths to try: CXX, the default g++, then the versioned ones, newest first."""
-    names = [os.environ.get("CXX"), "g++", "c++", *(f"g++-{n}" for n in range(20, 6, -1))]
-    return (os.path.abspath(path) for name in names if name and (path := shutil.which(name)))
+def _compile(command: Sequence[str]) -> str:
+    """Return, in hex, the file that a compiler's command makes."""
+    with tempfile.TemporaryDirectory() as folder:
+        _run([*command, "-o", f"{folder}/output"])
+        return Path(folder, "output").read_bytes().hex()
+
+
+def _on_path(names: Iterable[str]) -> Iterable[str]:
+    return (os.path.abspath(path) for name in names if (path := shutil.which(name)))
 
 
 def _defined(toolchain: Toolchain, header: str, pattern: str) -> str | None:

@@ -24,6 +24,8 @@ class HostCompiler(NamedTuple):
     version: str
     include_dirs: tuple[str, ...]
     library_dirs: tuple[str, ...]
+    cpu: str  # that it compiles for
+    fingerprint: str  # differs between two builds or wrappers of one version
 
 
 class Toolchain(NamedTuple):
@@ -38,12 +40,17 @@ class Toolchain(NamedTuple):
     cxx: HostCompiler | None = None
     headers: Mapping[str, str] = MappingProxyType({})
     library_dirs: tuple[str, ...] = ()
+    program_dirs: tuple[str, ...] = ()
     environment: Mapping[str, str] = MappingProxyType({})
     takes_seed: bool = False
     components: tuple[str, ...] = ()  # the optional libraries whose headers it has
     tvm_ffi: str | None = None
     cpu: str = ""
     lacks_gxx: bool = False  # the problem is that no g++ suits it
+    refuses_cxx: bool = False  # the problem is that the g++ in CXX cannot be used
+    stamp: str = ""  # changes if this machine's nvcc, or its wrapper, is replaced
+    ptxas: str = ""  # its whole version
+    observer: bytes = b""  # `observer.c`, compiled for this machine
 
     def __str__(self) -> str:
         return f"{self.compiler} {self.version}".strip()
@@ -54,13 +61,19 @@ class Toolchain(NamedTuple):
 
     @property
     def versions(self) -> Json:
-        """The compilers' versions, which with the preprocessed text decide the output."""
+        """The compilers' versions, as a bundle records them."""
         return {self.compiler: self.version} | ({"g++": self.cxx.version} if self.cxx else {})
+
+    @property
+    def compilers_id(self) -> str:
+        """A hash of the compilers, which with their commands and input decide the output."""
+        gxx = self.cxx and self.cxx.fingerprint
+        return codec.digest_of([self.versions, self.cpu, self.ptxas, gxx])
 
     @property
     def identity(self) -> str:
         """A hash that is equal for toolchains that can share a build, wherever installed."""
-        return codec.digest_of([self.versions, self.cpu, self.components, self.tvm_ffi])
+        return codec.digest_of([self.compilers_id, self.components, self.tvm_ffi])
 
     @property
     def system_dirs(self) -> tuple[str, ...]:
@@ -125,6 +138,9 @@ def _none_fits(toolchains: Sequence[Toolchain], need: Need) -> BuildError:
         if need.arch and need.arch not in present.archs:
             known = " ".join(map(str, sorted(present.archs)))
             hint = f"check the arch: CUDA {advised} supports {known}"
+    if any(t.refuses_cxx for t in toolchains):
+        hint = "set CXX to the path of a g++ that nvcc supports, or unset it"
+        return BuildError(message + "".join(reasons), hint)
     if any(t.lacks_gxx for t in toolchains):
         hint = f"install a g++ that nvcc supports, or {hint}"
     return BuildError(

@@ -97,17 +97,32 @@ def look_up(
 def rejection_reason(
     bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection["Yank"], locked: bool
 ) -> str | None:
-    """Return why a bundle that runs on `host` is unusable: other sources, or a yank."""
+    """Return why a bundle that runs on `host` is unusable: its sources, a symbol or a yank."""
     if sources := wanted.sources:
         if bundle.key != sources.key:
             return summarise(recipe_differences(bundle.recipe, sources.recipe)) or "another recipe"
         if differences := sources.differences(bundle.inputs):
             return summarise(differences)
+    if reason := missing_symbols(bundle):
+        return reason
     for yank in yanks:
         if yank.hides(bundle, host.arch):
             if not locked:
                 return str(yank)
             log.warn_once(f"{wanted.name}: {yank}; the lock file overrides that")
+    return None
+
+
+def missing_symbols(bundle: Bundle) -> str | None:
+    """Return a reason if this machine's CUDA runtime lacks a symbol that `bundle` takes from it."""
+    for soname, taken in bundle.symbols.items():
+        from kernelpkg.host.libraries import exports  # most hits do not need it
+
+        if (found := exports(soname)) and (lacking := sorted(set(taken) - found[1])):
+            return (
+                f"needs {', '.join(lacking[:3])} from the CUDA {bundle.target.cuda} runtime, "
+                f"and this host's CUDA runtime, {found[0]}, is older"
+            )
     return None
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 from build_farm.assemble import stage_files
-from build_farm.compile.elf import cubin_arch
 from build_farm.publish import Publisher
 from kernelpkg.cache.install import install
 from kernelpkg.cache.labels import Labelled, write_label
@@ -19,6 +18,7 @@ from kernelpkg.errors import FormatError, InputError
 from kernelpkg.model import refs
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.elf import cubin_arch
 from kernelpkg.model.host import Target
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.names import check_name, check_version

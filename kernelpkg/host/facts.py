@@ -2,9 +2,11 @@
 
 cpu, glibc, glibcxx, cxxabi, tvm-ffi    what a `library` was built against
 cpu-features                            a hash of the CPU's instruction sets
+cpu-flags                               those instruction sets, by their names in /proc/cpuinfo
 cuda                                    the CUDA runtime of this Python's torch
 python                                  as in 3.12
 package:NAME                            the version of an installed distribution
+file:NAME/PATH                          a hash of one file of an installed package
 sources:NAME                            a hash of the kernel sources in an installed package
 """
 
@@ -33,6 +35,8 @@ def lookup(name: str) -> str | None:
             return os.uname().machine
         case "cpu-features", "", "":
             return _cpu_features()
+        case "cpu-flags", "", "":
+            return _cpu_flags()
         case "python", "", "":
             return f"{sys.version_info.major}.{sys.version_info.minor}"
         case "glibc", "", "":
@@ -45,6 +49,8 @@ def lookup(name: str) -> str | None:
             return package_version("apache-tvm-ffi")
         case "package", ":", package:
             return package_version(package)
+        case "file", ":", path:
+            return _file_hash(path)
         case "sources", ":", package if package.isidentifier():
             return _sources_hash(package)
     return None
@@ -67,8 +73,8 @@ def package_folder(name: str) -> str | None:
 @functools.cache
 def package_version(distribution: str) -> str | None:
     """Read from folder names, since importing `importlib.metadata` costs more than a whole hit."""
-    stem = re.sub(r"[-_.]+", "_", distribution).lower()
-    pattern = re.compile(rf"{re.escape(stem)}-([^-]+)(?:\.dist|-py[\d.]+\.egg)-info", re.I)
+    stem = "[_.]".join(map(re.escape, re.split(r"[-_.]+", distribution)))
+    pattern = re.compile(rf"{stem}-([^-]+)(?:\.dist|-py[\d.]+\.egg)-info", re.I)
     for folder in sys.path:
         for entry in list_folder(folder or "."):
             if match := pattern.fullmatch(entry):
@@ -104,15 +110,34 @@ def _sources_hash(package: str) -> str | None:
 
 
 @functools.cache
-def _cpu_features() -> str | None:
-    """Return a hash of the features that -march=native may use. The others vary by kernel."""
+def _file_hash(path: str) -> str | None:
+    package, _, rest = path.partition("/")
+    top = package_folder(package) if package.isidentifier() else None
+    if top is None or not os.path.isfile(f"{top}/{rest}"):
+        return None
+    try:
+        with open(f"{top}/{rest}", "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError:
+        return None
+
+
+@functools.cache
+def _cpu_flags() -> str | None:
     try:
         with open("/proc/cpuinfo") as file:
             line = next((line for line in file if line.startswith(("flags", "Features"))), "")
     except OSError:
         return None
-    features = sorted(re.findall(_INSTRUCTION_SETS, line))
-    return hashlib.sha256(" ".join(features).encode()).hexdigest()[:12] if line else None
+    return line.partition(":")[2].strip() or None
+
+
+def _cpu_features() -> str | None:
+    """Return a hash of the features that -march=native may use. The others vary by kernel."""
+    if (flags := _cpu_flags()) is None:
+        return None
+    features = sorted(re.findall(_INSTRUCTION_SETS, flags))
+    return hashlib.sha256(" ".join(features).encode()).hexdigest()[:12]
 
 
 def _glibc() -> str | None:

@@ -46,6 +46,7 @@ class Bundle(NamedTuple):
     files: Mapping[str, File]
     kernels: Mapping[str, Kernel]
     libraries: tuple[str, ...]  # the sonames that a `library` links against
+    symbols: Mapping[str, tuple[str, ...]]  # by soname: those that a host's copy may lack
     built_with: Json  # for people: the compilers, and what became of each patch
 
     @property
@@ -75,6 +76,7 @@ def seal(
     requires: Mapping[str, str] = MappingProxyType({}),
     kernels: Mapping[str, Kernel] = MappingProxyType({}),
     libraries: Collection[str] = (),
+    symbols: Mapping[str, Collection[str]] = MappingProxyType({}),
     built_with: Json | None = None,
 ) -> Bundle:
     """Make a build's `bundle.json`, and check it as a downloaded one is checked."""
@@ -93,6 +95,7 @@ def seal(
             for k, kernel in kernels.items()
         },
         "libraries": sorted(libraries),
+        "symbols": {soname: sorted(taken) for soname, taken in symbols.items()},
         "built_with": built_with,
     }
     return parse_bundle(codec.encode(codec.without_empty(document)))
@@ -129,6 +132,10 @@ def parse_bundle(record: bytes, digest: str | None = None) -> Bundle:
             files=files,
             kernels=kernels,
             libraries=codec.expect_list(document.get("libraries", []), str),
+            symbols={
+                soname: codec.expect_list(taken, str)
+                for soname, taken in codec.expect_table(document.get("symbols", {}), list).items()
+            },
             built_with=expect(document.get("built_with", {}), dict),
         )
 

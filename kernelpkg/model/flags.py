@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kernelpkg.errors import InputError
+from kernelpkg.model import refs
 from kernelpkg.model.user_toml import texts_of
 
 TO_GXX = ("-Xcompiler", "--compiler-options", "-Xpreprocessor")  # pass their value on to g++
@@ -78,6 +79,14 @@ def flags_of(value: object, key: str) -> tuple[str, ...]:
     return tuple(flags)
 
 
+def written(flags: tuple[str, ...]) -> list[str] | str:
+    """Return `flags` as a manifest's value that `flags_of` reads back whole.
+
+    That is a list, unless an item has white space. Then it is one string, quoted as for a shell.
+    """
+    return shlex.join(flags) if any(re.search(r"\s", flag) for flag in flags) else list(flags)
+
+
 def split_search_dirs(flags: Iterable[str]) -> Flags:
     """Take out the search folders, which the recipe lists apart, and drop `--threads`."""
     kept: list[str] = []
@@ -90,6 +99,15 @@ def split_search_dirs(flags: Iterable[str]) -> Flags:
             _check_visible(words)
             kept += filter(None, words)
     return Flags(tuple(kept), tuple(plain), tuple(system))
+
+
+def named_paths(flags: Iterable[str]) -> Iterator[str]:
+    """Yield each part of `flags` that may be a path, as a ref."""
+    for flag in flags:
+        for word in re.split(r"[,=]", flag):
+            word = re.sub(r"^-[LT]", "", word)  # noqa: PLW2901
+            if word and not word.startswith("-"):
+                yield refs.tidy(word.replace("${.}", "."))
 
 
 def _check_visible(words: tuple[str, ...]) -> None:

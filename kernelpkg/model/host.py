@@ -57,8 +57,11 @@ def why_not(kind: str, target: Target, requires: Mapping[str, str], host: Host) 
     for name, needed in requires.items():
         found = host.fact(name)
         if name in _AT_LEAST:
-            if found is None or version_tuple(found) < version_tuple(needed):
+            if found is None or _is_older(found, needed):
                 return f"needs {name} {needed} or newer, and this host has {found or 'none'}"
+        elif name == "cpu-flags":
+            if lacking := sorted(set(needed.split()) - set((found or "").split())):
+                return f"needs a CPU with {', '.join(lacking)}"
         elif found != needed:
             return f"needs {name} {needed}, and this host has {found or 'none'}"
     return None
@@ -75,6 +78,18 @@ def why_not_cuda(kind: str, cuda: Cuda, host: Host) -> str | None:
     elif host.cuda and cuda.major > host.cuda.major:
         return f"CUDA {cuda} is newer than this host's CUDA {host.cuda}"
     return None
+
+
+def _is_older(found: str, needed: str) -> bool:
+    """Return True if `found` comes before `needed`, as 1.0rc1, 1.0 and 1.0.post1 do in turn."""
+    if version_tuple(found) != version_tuple(needed) or found == needed:
+        return version_tuple(found) < version_tuple(needed)
+    from packaging.version import InvalidVersion, Version  # too slow an import for every hit
+
+    try:
+        return Version(Version(found).public) < Version(Version(needed).public)
+    except InvalidVersion:
+        return True
 
 
 def version_tuple(text: str) -> tuple[int, ...]:

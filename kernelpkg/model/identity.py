@@ -17,7 +17,7 @@ _NOT_IN_RECIPE = ("name", "version", "archs", "cuda")
 
 def recipe_of(manifest: Manifest, digests: Mapping[str, str]) -> Json:
     """Return a manifest's recipe. `digests` is `Sources.digests`."""
-    recipe = {k: v for k, v in manifest.to_table().items() if k not in _NOT_IN_RECIPE}
+    recipe = {k: v for k, v in manifest.to_table(flags=list).items() if k not in _NOT_IN_RECIPE}
     if manifest.kind == "files":
         recipe["sources"] = {".": codec.digest_of(digests)}
     else:

@@ -130,8 +130,9 @@ def rebinding(published: Bundle, new: Bundle) -> list[str]:
         return [f"{ref} differs" for ref in differing if refs.split(ref)[0] != refs.OWN]
     found = recipe_differences(published.recipe, new.recipe)
     found += [f"{ref} differs" for ref in differing]
-    if same_slot and not found and published.built_with == new.built_with:
-        # With the same compiler and target, a different file list means a shadowed header.
+    same_tools = (published.built_with, published.requires) == (new.built_with, new.requires)
+    if same_slot and same_tools and not found:
+        # With the same compiler, target and host, a different file list means a shadowed header.
         moved = published.inputs.files.keys() ^ new.inputs.files.keys()
         found = [f"only one of them read {ref}" for ref in sorted(moved)]
     return list(dict.fromkeys(found))

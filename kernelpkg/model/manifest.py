@@ -8,7 +8,7 @@ from kernelpkg.errors import InputError
 from kernelpkg.model import user_toml
 from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cudas
 from kernelpkg.model.codec import without_empty
-from kernelpkg.model.flags import flags_of, split_search_dirs
+from kernelpkg.model.flags import flags_of, split_search_dirs, written
 from kernelpkg.model.names import check_name, check_version
 from kernelpkg.model.signature import Signature, check_kernel_name, parse_param
 from kernelpkg.model.user_toml import Table
@@ -64,13 +64,17 @@ class Manifest(NamedTuple):
             source_flags={path(s): tuple(map(flag, f)) for s, f in self.source_flags.items()},
         )
 
-    def to_table(self) -> Table:
-        """Return the TOML table that `parse_manifest` reads back as this manifest."""
+    def to_table(self, flags: Callable[[tuple[str, ...]], object] = written) -> Table:
+        """Return the TOML table that `parse_manifest` reads back as this manifest.
+
+        `flags` gives the value for each list of flags.
+        """
         table = {
             key: [str(item) for item in value] if isinstance(value, tuple) else value
             for key, value in self._asdict().items()
         }
-        table["source_flags"] = {source: list(f) for source, f in self.source_flags.items()}
+        table |= {key: flags(getattr(self, key)) for key in ("flags", "cxx_flags", "link_flags")}
+        table["source_flags"] = {source: flags(f) for source, f in self.source_flags.items()}
         table["embedded_cubins"] = dict(self.embedded_cubins)
         table["kernels"] = {k: {"params": list(map(str, p))} for k, p in self.kernels.items()}
         table["requires"] = dict(self.requires)

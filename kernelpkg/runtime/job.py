@@ -100,7 +100,7 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
     """Return the running job for this module, or start one. Never wait."""
     request = codec.encode(_request(wanted, host))
     variables = settings._replace(journal=None, tuning_folder=None).to_environment()
-    toolkit = [os.environ.get(name) for name in ("CUDA_HOME", "PATH")]
+    toolkit = [os.environ.get(name) for name in ("CUDA_HOME", "CXX", "PATH")]
     identity = codec.digest_of([codec.sha256(request), variables, toolkit, sys.executable])
     with writing_to(cache.writable):
         for _ in range(_ATTEMPTS):

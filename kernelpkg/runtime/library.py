@@ -2,18 +2,22 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+import re
 from typing import Any
 
 from kernelpkg.cache.entry import REPAIR, Entry
 from kernelpkg.errors import LaunchError
-from kernelpkg.files import list_folder
-from kernelpkg.host import toolkits
-from kernelpkg.model.bundle import LIBRARY_NAME
+from kernelpkg.host import libraries
+from kernelpkg.model.bundle import LIBRARY_NAME, Bundle
+from kernelpkg.model.elf import Library
 
 _DRIVER = ("libcuda.so", "libnvidia-")
+_CUDA_LIBRARY = re.compile(r"lib(cu|nv|npp)")
+# The C++ library's and tvm-ffi's statics, which are the same in every build.
+_NOT_OWN = re.compile(r"_Z(GV)?Z?N?K?(St|9__gnu_cxx|3tvm3ffi)")
 
 _loaded: dict[str, Any] = {}
+_unique: dict[str, list[tuple[Bundle, tuple[str, ...]]]] = {}  # by name: each loaded build's data
 
 
 def library_path(entry: Entry) -> str:
@@ -44,9 +48,17 @@ def _load(entry: Entry, path: str) -> Any:
         ) from None
     missing = [soname for soname in bundle.libraries if not _preload(soname)]
     try:
-        return tvm_ffi.load_module(path)
+        library = libraries.read_library_file(path)
+    except OSError as error:
+        raise _explain(entry, missing, error) from None
+    _check_symbols(bundle, library)
+    _check_own_data(bundle, library)
+    try:
+        module = tvm_ffi.load_module(path)
     except Exception as error:  # the library's initialisers choose the type
         raise _explain(entry, missing, error) from None
+    _unique.setdefault(bundle.name, []).append((bundle, library.unique))
+    return module
 
 
 def _preload(soname: str) -> bool:
@@ -61,9 +73,9 @@ def _preload(soname: str) -> bool:
     if soname.startswith(_DRIVER):
         return _opens(soname)  # a toolkit has only stubs of these
     return (
-        any(_opens(f"{wheel}/lib/{soname}") for wheel in toolkits.wheel_folders())
+        any(_opens(f"{folder}/{soname}") for folder in libraries.wheel_folders())
         or _opens(soname)
-        or any(_opens(f"{folder}/{soname}") for folder in _toolkit_folders())
+        or any(_opens(f"{folder}/{soname}") for folder in libraries.toolkit_folders())
     )
 
 
@@ -75,12 +87,35 @@ def _opens(name: str, mode: int = 0) -> bool:
     return True
 
 
-def _toolkit_folders() -> Iterator[str]:
-    on_path = (f"{folder}/.." for folder in os.get_exec_path() if os.path.isfile(f"{folder}/nvcc"))
-    named = *toolkits.named_folders(), *toolkits.environment_folders()
-    for root in (*named, *on_path, *toolkits.system_folders()):
-        yield from (f"{root}/lib64", f"{root}/lib")
-        yield from (f"{root}/targets/{cpu}/lib" for cpu in list_folder(f"{root}/targets"))
+def _check_symbols(bundle: Bundle, library: Library) -> None:
+    """Raise if a CUDA library lacks a symbol. The first call to it would kill the process."""
+    for soname, taken in library.taken.items():
+        if _CUDA_LIBRARY.match(soname) and _opens(soname, os.RTLD_NOLOAD):
+            loaded = ctypes.CDLL(soname, os.RTLD_NOLOAD)
+            if lacking := [name for name in taken if not hasattr(loaded, name)]:
+                raise LaunchError(
+                    f"cannot load {bundle.name}: it was built with CUDA {bundle.target.cuda}, and "
+                    f"this process's CUDA runtime has no {', '.join(lacking[:3])} in {soname}",
+                    f"install CUDA {bundle.target.cuda} or newer, or build it on this host",
+                )
+
+
+def _check_own_data(bundle: Bundle, library: Library) -> None:
+    """Raise if an earlier build of other sources would lend this one its static data.
+
+    g++ marks the statics of inline functions and templates as unique, and the dynamic linker then
+    keeps the first copy for the whole process.
+    """
+    for earlier, unique in _unique.get(bundle.name, ()):
+        from kernelpkg.model.index import rebinding  # a first load does not need it
+
+        shared = [name for name in unique if name in library.unique and not _NOT_OWN.match(name)]
+        if shared and rebinding(earlier, bundle):
+            raise LaunchError(
+                f"cannot load {bundle.name}: this process has loaded a build of other sources, "
+                f"whose static data it would use ({shared[0]})",
+                "start a new process, or compile with -fvisibility=hidden",
+            )
 
 
 def _explain(entry: Entry, missing: list[str], error: Exception) -> LaunchError:

@@ -24,17 +24,20 @@ def hash_file(path: str) -> str:
     return _read(path)[1]
 
 
-def hash_source(path: str) -> str | None:
-    """Return a file's SHA-256, or None if it is unreadable. Cached until the file changes."""
+def hash_source(path: str, expected: Stamp | None = None) -> str | None:
+    """Return a file's SHA-256, or None if it is unreadable. Cached until the file changes.
+
+    With `expected`, also return None if the file does not have that stamp.
+    """
     try:
         if (known := _known.get(path)) and known[0] == stamp_of(os.stat(path)):
-            return known[1]
+            return known[1] if expected in (None, known[0]) else None
         stamp, digest = _read(path)
     except (OSError, ValueError):
         return None
     if time.time_ns() - stamp[3] > _SETTLED_NS:
         _known[path] = stamp, digest
-    return digest
+    return digest if expected in (None, stamp) else None
 
 
 def _read(path: str) -> tuple[Stamp, str]:

@@ -18,6 +18,8 @@ _TESTED = re.compile(rb"\(\s*(%s|[\w./+-]+\.[A-Za-z]\w*)\s*\)" % _TOKEN)
 _WRAPPED = re.compile(rb"__has_include\w*\s*\(\s*(%s)" % _TOKEN)
 _DEFINED = re.compile(rb"\s*\w+[\s=]+(%s|[\w./+-]+\.[A-Za-z]\w*)\s*(?://.*)?" % _TOKEN)
 _COMPUTED_TEST = re.compile(rb"__has_include\w*\s*\(\s*\w")
+# A macro that makes a string of an argument, or puts anything but a plain name in brackets.
+_BUILDS_NAME = re.compile(rb"\s*\w+(?:\([^)]*\)(?:.*(?<!#)#(?!#)|=?\s*<)|[\s=]+<.*[A-Z#(]).*")
 _FIRST_NAME = re.compile(rb'[^"<]*["<]([^">\0]{1,300})[">]')
 
 
@@ -29,17 +31,19 @@ class Includes(NamedTuple):
     defined: frozenset[str]  # the whole value of a macro, which `#include MACRO` may use
     computes_include: bool  # it has `#include MACRO`
     computes_test: bool  # it has `__has_include(MACRO)`
+    builds_names: bool  # one of its macros may put a header's name together
 
 
 def scan_includes(source: bytes) -> Includes:
     """Return the header names in `source`, grouped by how each is used."""
     included, tested, defined = set[bytes](), set[bytes](), set[bytes]()
-    computes_include = computes_test = False
+    computes_include = computes_test = builds_names = False
     for directive, line in _directives(source):
         if b"__has_include" in line:
             tested.update(_WRAPPED.findall(line))
             computes_test |= bool(_COMPUTED_TEST.search(line))
         if directive == b"define":
+            builds_names |= bool(_BUILDS_NAME.match(line))
             if match := _DEFINED.fullmatch(line):
                 defined.add(match[1])
         elif directive.endswith(b"if"):
@@ -49,7 +53,7 @@ def scan_includes(source: bytes) -> Includes:
         else:
             computes_include |= bool(re.fullmatch(rb"\s+\w+\s*(\(.*\))?\s*(//.*)?", line))
     names = (frozenset(map(os.fsdecode, tokens)) for tokens in (included, tested, defined))
-    return Includes._make((*names, computes_include, computes_test))
+    return Includes._make((*names, computes_include, computes_test, builds_names))
 
 
 def scan_flags(flags: Iterable[str]) -> Includes:

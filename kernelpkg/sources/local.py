@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelpkg import log
 from kernelpkg.errors import InputError
 from kernelpkg.files import list_folder, read_users_file
 from kernelpkg.host.facts import package_folder
 from kernelpkg.model import codec, limits, refs, user_toml
+from kernelpkg.model.arch import check_no_ptx
 from kernelpkg.model.codec import Json
 from kernelpkg.model.identity import Absent, Inputs, recipe_of
 from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
@@ -71,9 +73,15 @@ def load_sources(path: Path) -> Sources:
     """Read a manifest file. Its paths are relative to the folder that it is in."""
     data = read_users_file(path, limits.MANIFEST_BYTES)
     try:
-        return bind(parse_manifest(user_toml.parse_toml(data)), {refs.OWN: str(path.parent)})
+        table = user_toml.parse_toml(data)
+        sources = bind(parse_manifest(table), {refs.OWN: str(path.parent)})
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint or "correct the manifest") from None
+    try:
+        check_no_ptx(user_toml.texts_of(table.get("archs", []), "archs"))
+    except InputError as error:  # the module is still right for the archs that it names
+        log.warn_once(f"{path}: {error.message}; {error.hint}")
+    return sources
 
 
 def bind(manifest: Manifest, roots: Mapping[str, str]) -> Sources:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from build_farm.compile import elf
 from build_farm.toolchains.components import how_to_get
 from kernelpkg.errors import FormatError
 from kernelpkg.host import facts
+from kernelpkg.model import elf
 from kernelpkg.model.arch import Cuda, parse_arch
 from tests.farm.kit import (
     build,

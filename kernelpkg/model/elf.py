@@ -4,17 +4,24 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelpkg.errors import FormatError
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import version_tuple
 
+if TYPE_CHECKING:
+    from mmap import mmap
+
+    Image = bytes | mmap
+
 _MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 _EM_CUDA = 190
 _CPUS = {62: "x86_64", 183: "aarch64", 21: "ppc64le"}
 _SHT_DYNAMIC, _SHT_NOTE, _SHT_DYNSYM, _SHT_VERNEED = 6, 7, 11, 0x6FFFFFFE
-_DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
+_SHT_VERSYM = 0x6FFFFFFF
+_DT_NEEDED, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 1, 14, 15, 29
+_STB_WEAK, _STB_GNU_UNIQUE = 2, 10
 _SUFFIX_A = {7: 0x800, 8: 0x8}  # the bit of e_flags that means `a`, by ABI version
 _LONGEST_NAME = 1 << 16
 _MOST_VERSIONS = 1000
@@ -26,6 +33,11 @@ class Library(NamedTuple):
     rpath: tuple[str, ...]
     versions: tuple[str, ...]  # the symbol versions that it needs, such as GLIBC_2.34
     undefined: tuple[str, ...]
+    soname: str
+    defined: tuple[str, ...]
+    unique: tuple[str, ...]  # data of which a process has one copy, however many libraries have it
+    taken: dict[str, list[str]]  # by soname, the versioned symbols that it cannot do without
+    unversioned: tuple[str, ...]  # the others that it cannot do without
 
     @property
     def requires(self) -> dict[str, str]:
@@ -65,7 +77,7 @@ def cubin_arch(image: bytes) -> Arch:
     return Arch(number // 10, number % 10, suffix)
 
 
-def read_library(image: bytes) -> Library:
+def read_library(image: "Image") -> Library:
     with _reading("a shared library"):
         if (cpu := _CPUS.get(_machine(image))) is None:
             raise ValueError("its CPU is unknown")
@@ -77,22 +89,39 @@ def read_library(image: bytes) -> Library:
         def rows(kind: int, layout: str) -> Iterator[tuple[int, ...]]:
             return struct.iter_unpack(layout, _content(image, by_type[kind]))
 
-        def text(kind: int, offset: int) -> str:
-            start = sections[by_type[kind].link].offset + offset
-            return image[start : image.index(0, start, start + _LONGEST_NAME)].decode()
+        strings = _content(image, sections[by_type[_SHT_DYNSYM].link]).decode("latin-1")
+
+        def text(start: int) -> str:
+            return strings[start : strings.index("\0", start, start + _LONGEST_NAME)]
 
         def tagged(*tags: int) -> tuple[str, ...]:
-            entries = rows(_SHT_DYNAMIC, "<qQ")
-            return tuple(text(_SHT_DYNAMIC, value) for tag, value in entries if tag in tags)
+            return tuple(text(value) for tag, value in rows(_SHT_DYNAMIC, "<qQ") if tag in tags)
 
-        versions = _version_names(image, by_type[_SHT_VERNEED]) if _SHT_VERNEED in by_type else ()
-        symbols = rows(_SHT_DYNSYM, "<I2xH16x")
+        versions = _versions(image, by_type[_SHT_VERNEED]) if _SHT_VERNEED in by_type else {}
+        numbers = dict(enumerate(rows(_SHT_VERSYM, "<H"))) if versions else {}
+        defined, unique, undefined = list[str](), list[str](), list[str]()
+        taken: dict[str, list[str]] = {}
+        for index, (start, info, section) in enumerate(rows(_SHT_DYNSYM, "<IBxH16x")):
+            if not start:
+                continue
+            (defined if section else undefined).append(name := text(start))
+            if section and info >> 4 == _STB_GNU_UNIQUE:
+                unique.append(name)
+            elif not section and info >> 4 != _STB_WEAK:
+                version = versions.get(numbers[index][0]) if index in numbers else None
+                taken.setdefault(text(version[0]) if version else "", []).append(name)
+        unversioned = tuple(taken.pop("", ()))
         return Library(
             cpu,
             tagged(_DT_NEEDED),
             tagged(_DT_RPATH, _DT_RUNPATH),
-            tuple(text(_SHT_VERNEED, name) for name in versions),
-            tuple(text(_SHT_DYNSYM, name) for name, section in symbols if name and not section),
+            tuple(text(name) for _, name in versions.values()),
+            tuple(undefined),
+            "".join(tagged(_DT_SONAME)),
+            tuple(defined),
+            tuple(unique),
+            taken,
+            unversioned,
         )
 
 
@@ -100,19 +129,19 @@ def read_library(image: bytes) -> Library:
 def _reading(what: str) -> Iterator[None]:
     try:
         yield
-    except (struct.error, IndexError, OverflowError):
+    except (struct.error, LookupError, OverflowError):
         raise FormatError(f"not {what}: it is cut short or damaged") from None
     except ValueError as error:
         raise FormatError(f"not {what}: {error}") from None
 
 
-def _machine(image: bytes) -> int:
-    if not image.startswith(_MAGIC):
+def _machine(image: "Image") -> int:
+    if image[: len(_MAGIC)] != _MAGIC:
         raise ValueError("it is not a 64-bit ELF file")
     return int(struct.unpack_from("<H", image, 18)[0])
 
 
-def _sections(image: bytes) -> list[_Section]:
+def _sections(image: "Image") -> list[_Section]:
     start, size, count = struct.unpack_from("<Q10xHH", image, 40)
     return [
         _Section(*struct.unpack_from("<4xI16xQQII", image, start + size * index))
@@ -120,10 +149,10 @@ def _sections(image: bytes) -> list[_Section]:
     ]
 
 
-def _content(image: bytes, section: _Section) -> memoryview:
+def _content(image: "Image", section: _Section) -> bytes:
     if section.offset + section.size > len(image):
         raise IndexError
-    return memoryview(image)[section.offset : section.offset + section.size]
+    return image[section.offset : section.offset + section.size]
 
 
 def _noted_suffix(image: bytes, number: int) -> str:
@@ -136,16 +165,17 @@ def _noted_suffix(image: bytes, number: int) -> str:
     return next((match[1].decode() for note in notes if (match := pattern.search(note))), "")
 
 
-def _version_names(image: bytes, section: _Section) -> list[int]:
-    """Return the offsets of the needed versions' names. Each library has a linked list of them."""
-    names: list[int] = []
-    library = section.offset
+def _versions(image: "Image", section: _Section) -> dict[int, tuple[int, int]]:
+    """Return each needed version by its number, as the offsets of its soname and of its name."""
+    found: dict[int, tuple[int, int]] = {}
+    library, left = section.offset, _MOST_VERSIONS
     for _ in range(min(section.info, _MOST_VERSIONS)):
-        count, first, following = struct.unpack_from("<2xH4xII", image, library)
+        count, soname, first, following = struct.unpack_from("<2xHIII", image, library)
         version = library + first
-        for _ in range(min(count, _MOST_VERSIONS - len(names))):
-            name, step = struct.unpack_from("<8xII", image, version)
-            names.append(name)
+        for _ in range(min(count, left)):
+            number, name, step = struct.unpack_from("<6xHII", image, version)
+            found[number] = soname, name
             version += step
+            left -= 1
         library += following
-    return names
+    return found

@@ -1,0 +1,46 @@
+"""Find and read this machine's shared libraries, without loading them."""
+
+import functools
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+
+from kernelpkg.errors import FormatError
+from kernelpkg.files import list_folder
+from kernelpkg.host import facts, toolkits
+from kernelpkg.model.elf import Library, read_library
+
+
+def read_library_file(path: str) -> Library:
+    with open(path, "rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            raise FormatError(f"{path} is empty")
+        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
+            return read_library(image)
+
+
+def wheel_folders() -> Iterator[str]:
+    yield from (f"{wheel}/lib" for wheel in toolkits.wheel_folders())
+
+
+def toolkit_folders() -> Iterator[str]:
+    on_path = (f"{folder}/.." for folder in os.get_exec_path() if os.path.isfile(f"{folder}/nvcc"))
+    named = *toolkits.named_folders(), *toolkits.environment_folders()
+    for root in (*named, *on_path, *toolkits.system_folders()):
+        yield from (f"{root}/lib64", f"{root}/lib")
+        yield from (f"{root}/targets/{cpu}/lib" for cpu in list_folder(f"{root}/targets"))
+
+
+@functools.cache
+def exports(soname: str) -> tuple[str, frozenset[str]] | None:
+    """Return the path and symbols of the CUDA library that this process has or would get."""
+    configured = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    folders = chain(wheel_folders(), configured, toolkit_folders())
+    for path in chain(
+        filter(None, [facts.mapped_file(soname)]), (f"{f}/{soname}" for f in folders)
+    ):
+        with suppress(OSError, FormatError):
+            return path, frozenset(read_library_file(path).defined)
+    return None
