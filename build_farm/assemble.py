@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -62,7 +63,7 @@ def library_bundle(
     if cell.toolchain and cell.toolchain.tvm_ffi:
         requires["tvm-ffi"] = cell.toolchain.tvm_ffi
     python_readers = (unit for unit, scan in scans.items() if scan.reads_python)
-    if any("Py_LIMITED_API" not in " ".join(unit.flags) for unit in python_readers):
+    if not all(map(_has_limited_api, python_readers)):
         requires["python"] = f"{sys.version_info.major}.{sys.version_info.minor}"
     if cpu_flags := set(linked.cpu_flags).union(*(scan.cpu_flags for scan in scans.values())):
         requires["cpu-flags"] = " ".join(sorted(cpu_flags))
@@ -71,6 +72,11 @@ def library_bundle(
         record["symbols"] = {n: s for n, s in library.taken.items() if n.startswith("libcudart.")}
     images = {LIBRARY_NAME: linked.image}
     return _stage(cell, images, staged, requires=requires, libraries=library.needed, **record)
+
+
+def _has_limited_api(unit: Unit) -> bool:
+    """Return True if the last flag that mentions Py_LIMITED_API defines it."""
+    return re.findall(r"(-U ?)?Py_LIMITED_API", " ".join(unit.flags))[-1:] == [""]
 
 
 def stage_files(

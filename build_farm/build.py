@@ -13,7 +13,7 @@ from build_farm.plan.matrix import Matrix, cell_for_host, make_plan
 from build_farm.schedule.node import LocalNode, Node
 from build_farm.schedule.trace import tracing
 from build_farm.to_cache import ToCache
-from build_farm.toolchains.find import find_toolchains
+from build_farm.toolchains.find import find_toolchains, warn_if_passed_over
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError, KernelpkgError
@@ -37,8 +37,10 @@ def build(matrix: Matrix, options: BuildOptions, settings: Settings) -> list[Cel
     """Build each cell of `matrix` that its destination lacks. Return a result for every cell."""
     cache = Cache(settings)
     with _destination(options, cache, settings) as to, _nodes(options, cache, settings) as nodes:
-        plan = make_plan(matrix, [t for node in nodes for t in node.toolchains], to)
-        cells = [item for item in plan if isinstance(item, Cell)]
+        toolchains = [toolchain for node in nodes for toolchain in node.toolchains]
+        plan = make_plan(matrix, toolchains, to)
+        if cells := [item for item in plan if isinstance(item, Cell)]:
+            warn_if_passed_over(toolchains)
         if options.dry_run:
             results = [_dry_run(cell) for cell in cells]
         else:
@@ -65,6 +67,7 @@ def build_for_hosts(
             plan.append(BuildError(f"{sources.manifest.name}: {error.message}", error.hint))
     built: list[Entry | KernelpkgError] = []
     if cells := [item for item in plan if isinstance(item, Cell)]:
+        warn_if_passed_over(toolchains)
         with LocalNode(cache, toolchains, is_background=True) as node:
             results = build_cells(cells, BuildContext(cache, [node], retry_failed), ToCache(cache))
         built = [either for result in results if (either := result.error or result.entry)]

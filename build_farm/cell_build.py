@@ -90,6 +90,10 @@ class CellBuild:
     async def prepare(self) -> None:
         """Apply the patches, and preprocess each unit whose code is not cached."""
         sources, cache = self._cell.sources, self._context.cache.writable
+        if flag := targets.flag_for_ptx(sources.manifest):
+            log.warn_once(
+                f"{sources.manifest.name}: {flag} asks for PTX, which serves no newer GPU"
+            )
         retries = self._context.retry_failed
         if not retries and (error := self._unit_cache.failure(self._key, sources, self._toolchain)):
             raise error
@@ -131,9 +135,8 @@ class CellBuild:
     async def _prepare(self, unit: Unit) -> _Prepared:
         unit_cache, toolchain = self._unit_cache, self._toolchain
         python = sys.version_info[:2]  # Python's headers are on the search path
-        key = codec.digest_of(
-            [kernelpkg.__version__, python, toolchain.identity, toolchain.stamp, unit]
-        )
+        tools = toolchain.identity, toolchain.nvcc_mark, toolchain.device_mark
+        key = codec.digest_of([kernelpkg.__version__, python, tools, unit])
         scan = await asyncio.to_thread(unit_cache.scan, key, self.checkout.view)
         code = await asyncio.to_thread(self._cached, scan.key) if scan else None
         task = None
@@ -185,16 +188,18 @@ class CellBuild:
         return linked
 
     async def _run(
-        self, name: str, stage: Stage, cost: Cost, task: Callable[[], Task]
+        self, name: str, stage: Stage, cost: Cost, task: Callable[[], Task], again: bool = False
     ) -> TaskResult:
         def work(memory: int) -> Work:
-            checkout = None if stage == Stage.COMPILE else self.checkout
+            checkout = None if stage == Stage.COMPILE and not again else self.checkout
             return Work(task(), self._toolchain, checkout, memory)
 
         if self._failure:
             raise JobCancelledError
         job = Job(str(self._cell), name, stage, self._toolchain.identity, cost, work, self)
         result = await self._context.scheduler.run(job)
+        if result.failure and result.failure.kind == "sources" and not again:
+            return await self._run(name, stage, cost, task, again=True)
         self._log.append(result.log)
         if result.failure:
             raise JobCancelledError if self._failure else self._fail(name, result.failure)

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kernelpkg import log
 from kernelpkg.errors import InputError
 from kernelpkg.files import read_users_file
 from kernelpkg.model import limits, user_toml
-from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cuda
+from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cuda, ptx_error
 
 _PREFIX = "KERNELPKG_"
 _FILE_NAME = "kernelpkg.toml"
@@ -152,6 +153,8 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
         case "arch" | "cuda":
             texts = user_toml.texts_of(value, origin)
             try:
+                if field == "arch" and (ptx := ptx_error(texts)):
+                    log.warn_once(f"{ptx.message}; {ptx.hint}")
                 return parse_archs(texts) if field == "arch" else parse_cuda(" ".join(texts))
             except InputError as error:
                 raise InputError(f"{origin}: {error.message}", error.hint) from None

@@ -3,7 +3,7 @@
 nvcc only runs other programs. We ask for their commands (`--dryrun`) and run them ourselves, so:
 
 - every unit is preprocessed before any is compiled, at no extra cost;
-- the second task needs no source, so it runs on any node and is cached by its content;
+- the second task seldom reads a file, so it runs on any node and is cached by its content;
 - the source's real path, which nvcc hashes into the names of private symbols, is left out.
 """
 
@@ -18,7 +18,7 @@ import zstandard
 from build_farm.compile import signatures
 from build_farm.compile.cpu import cpu_flags
 from build_farm.compile.failure import Failure, StepError
-from build_farm.compile.observed import Observed, require_no_sources, require_seen
+from build_farm.compile.observed import Observed, ask_for_sources, require_seen
 from build_farm.compile.preprocessed import with_files_under
 from build_farm.compile.task_dir import FAKE_ROOT, LIST_SEARCH, TaskDir, link_to
 from build_farm.compile.unit import Code, Scan, Unit
@@ -36,7 +36,7 @@ class Preprocess(NamedTuple):
     unit: Unit
 
     def run(self, task_dir: TaskDir) -> Scan:
-        unit, source = self.unit, link_to(self.unit.source)
+        unit, source, toolchain = self.unit, link_to(self.unit.source), task_dir.toolchain
         first, last, left_out = _search_flags(unit, task_dir)
         observed = Observed(task_dir, unit.flags)
         arguments = list(_find_pre_includes(unit.arguments, observed))
@@ -50,7 +50,7 @@ class Preprocess(NamedTuple):
                 raise StepError(error.failure._replace(inputs=observed.collect(left_out))) from None
             texts[output] = with_files_under(FAKE_ROOT, (task_dir.folder / output).read_bytes())
         if not texts:
-            raise StepError(Failure("crash", f"{task_dir.toolchain} listed no preprocessing step"))
+            raise StepError(Failure("crash", f"{toolchain} listed no preprocessing step"))
         require_seen(task_dir, "cc1plus")
         inputs = observed.collect(left_out)
         rest = tuple(step for step in steps if not _PREPROCESSING.fullmatch(step))
@@ -58,7 +58,7 @@ class Preprocess(NamedTuple):
         packed = {name: zstandard.compress(text, 1) for name, text in texts.items()}
         return Scan(
             inputs,
-            codec.digest_of([task_dir.toolchain.compilers_id, rest, digests]),
+            codec.digest_of([toolchain.compilers_id, toolchain.device_mark, rest, digests]),
             any(item.stamp and item.path.startswith("tools/python/") for item in task_dir.opened),
             () if unit.form == "cubin" else cpu_flags(task_dir, _gxx_words(rest)),
             max(map(len, texts.values())),
@@ -79,9 +79,9 @@ class Compile(NamedTuple):
             for step in self.steps:
                 task_dir.run(step)
         except StepError as error:
-            require_no_sources(task_dir)
+            ask_for_sources(task_dir, failed=True)
             raise StepError(error.failure._replace(inputs=observed.collect())) from None
-        require_no_sources(task_dir)
+        ask_for_sources(task_dir, failed=False)
         require_seen(task_dir, "ptxas" if self.is_cubin else "as")
         image = (task_dir.folder / _OUTPUT).read_bytes()
         if not self.is_cubin:

@@ -33,6 +33,7 @@ _FOR_THE_PREPROCESSOR = re.compile(r"-[DU].*|-f(un)?signed-char")
 _FOR_GXX_ALONE = re.compile(r"-(?!Wp,)[WOgmf].*|-std=.*|-(pthread|pipe|w|pedantic.*|rdynamic)")
 # The options of NVRTC, and of the ptxas within it, that read a file.
 _READS_A_FILE = re.compile(r"@|--?(optf|[\w-]*(pch|include|file|path|dir)\b)")
+_FOR_MESSAGES = re.compile(r"--(diag|display)_")
 _KEPT = re.compile(r"--?(std|maxrregcount|diag-\w+|ftz|fmad|prec-\w+)")
 
 
@@ -105,7 +106,9 @@ def _options(unit: Unit) -> Iterator[str]:
             yield from (flag + macro for macro in _listed(value))
         elif flag == "-Xptxas":
             yield from (f"--ptxas-options={_reading_nothing(o)}" for o in value.split(","))
-        elif flag == "-Xcompiler":
+        elif flag == "-Xcicc" or (flag == "-Xcudafe" and not _FOR_MESSAGES.match(value)):
+            raise StepError(Failure("error", f"NVRTC has nothing like {flag} {value}"))
+        elif flag in ("-Xcompiler", "-Xpreprocessor"):
             yield from _for_the_preprocessor(value)
         elif _KEPT.fullmatch(flag):
             yield f"{flag}={value}"

@@ -28,12 +28,15 @@ class Observed(InputRecorder):
         self._toolkit = _prefixes(map(os.path.realpath, toolkit))
         self._headers = _prefixes(map(os.path.normpath, toolchain.system_dirs))
         self._libraries = set(libraries)
-        self._named = _prefixes(os.path.normpath(p) for p in named_paths(flags) if p[0] == "/")
+        self._named = {os.path.normpath(path) for path in named_paths(flags) if path[0] == "/"}
+        self._named_search: tuple[str, ...] = ()
         self._real: dict[str, str] = {}
 
     def collect(self, left_out: Iterable[str] = ()) -> Inputs:
         """Return the task's inputs. `left_out` are search folders that g++ was not given."""
         task_dir = self.task_dir
+        search = map(os.path.normpath, task_dir.searched | task_dir.unsearched)
+        self._named_search = _prefixes(self._named.intersection(search))
         found = [item for item in task_dir.opened if item.stamp]
         folders = {*task_dir.searched, *(os.path.dirname(item.path) for item in found)}
         for _, path, stamp in task_dir.opened:
@@ -60,7 +63,10 @@ class Observed(InputRecorder):
             return True
         if path.startswith(FAKE_ROOT) and not os.path.exists(path):
             return True  # a compiler that warns tries to quote the source
-        if f"{path}/".startswith(self._named) and not _RUNTIME.fullmatch(name):
+        is_named = (
+            path in self._named or folder in self._named or path.startswith(self._named_search)
+        )
+        if is_named and not _RUNTIME.fullmatch(name):
             return False
         is_linkers = real in self._libraries or _LINKERS_FOLDER.fullmatch(folder)
         return bool(is_linkers) or path.startswith(self._headers)
@@ -76,7 +82,7 @@ class Observed(InputRecorder):
             for folder in folders
             if self.ref(f"{folder}/-")
             and not f"{os.path.realpath(task_dir.locate(folder))}/".startswith(self._toolkit)
-            and (folder[0] != "/" or f"{os.path.normpath(folder)}/".startswith(self._named))
+            and (folder[0] != "/" or os.path.normpath(folder) in self._named)
         }
         paths = (item.path for item in task_dir.opened) if folders else ()
         for name in {name for path in paths for _, name in _splits(path, task_dir.searched)}:
@@ -90,11 +96,14 @@ def require_seen(task_dir: TaskDir, *tools: str) -> None:
         raise StepError(Failure("unobserved", f"{', '.join(sorted(unseen))} reported no file"))
 
 
-def require_no_sources(task_dir: TaskDir) -> None:
-    """Raise if a tool looked in the module's folders, in a task that does not have them."""
-    for tool, path, _ in task_dir.opened:
-        if tool != "cc1plus" and ref_of(path):
-            raise StepError(Failure("late", f"{tool} looked for {path}"))
+def ask_for_sources(task_dir: TaskDir, failed: bool) -> None:
+    """Raise if a tool looked in the module's folders, in a task that was not given them.
+
+    g++ looks there for the toolkit's headers too, which matters only if it failed.
+    """
+    for tool, path, _ in () if task_dir.roots else task_dir.opened:
+        if (failed or tool != "cc1plus") and ref_of(path):
+            raise StepError(Failure("sources", f"{tool} looked for {path}"))
 
 
 def _prefixes(folders: Iterable[str]) -> tuple[str, ...]:

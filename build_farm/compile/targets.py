@@ -106,6 +106,15 @@ def only_arch(flags: Sequence[str], arch: Arch) -> tuple[str, ...]:
     return (*kept, f"-gencode=arch={virtual},code={arch}")
 
 
+def flag_for_ptx(manifest: Manifest) -> str | None:
+    """Return a typed flag that asks for PTX, which a bundle is never chosen by."""
+    for flags in () if manifest.generated else (manifest.flags, *manifest.source_flags.values()):
+        for name, value, words in arch_options(flags):
+            if "compute_" in (value.partition("code=")[2] if name == "-gencode" else value):
+                return " ".join(words)
+    return None
+
+
 def needs_device_link(flags: Sequence[str]) -> bool:
     return any(o.name == "-dc" or (o.name, o.value) == ("-rdc", "true") for o in tokenize(flags))
 

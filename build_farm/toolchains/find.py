@@ -4,13 +4,14 @@ import os
 import re
 import shutil
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from build_farm.toolchains.components import COMPONENTS
 from build_farm.toolchains.inspect import Inspector
 from build_farm.toolchains.toolchain import Need, Toolchain, choose, why_not
+from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import HostError
 from kernelpkg.host import facts, toolkits
@@ -45,6 +46,13 @@ def find_toolchains(cache: Cache) -> list[Toolchain]:
             if t.compiler == "nvrtc"
         }
     return [t if t.problem else _with_python_packages(t) for t in found.values()]
+
+
+def warn_if_passed_over(toolchains: Iterable[Toolchain]) -> None:
+    """Warn if the toolkit that CUDA_HOME names is unusable, since another may be taken for it."""
+    for toolchain in toolchains:
+        if toolchain.origin == "CUDA_HOME" and toolchain.compiler == "nvcc" and toolchain.problem:
+            log.warn_once(f"CUDA_HOME's {toolchain.path} is not used: {toolchain.problem}")
 
 
 def survey(cache: Cache, host: Host | None = None) -> list[tuple[Toolchain, str | None]]:

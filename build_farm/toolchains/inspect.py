@@ -18,6 +18,7 @@ from kernelpkg.errors import FormatError, HostError
 from kernelpkg.files import list_folder, write_atomically
 from kernelpkg.model import codec, elf
 from kernelpkg.model.arch import Arch, parse_arch
+from kernelpkg.model.limits import MIB
 from kernelpkg.sources.hashing import hash_source, stamp_of
 
 NVRTC_SCRIPT = str(Path(__file__).parents[1] / "compile" / "nvrtc_process.py")
@@ -25,6 +26,7 @@ NVRTC_SCRIPT = str(Path(__file__).parents[1] / "compile" / "nvrtc_process.py")
 _TIMEOUT_SECONDS = 60
 _NVCC_VARIABLES = ("CICC_PATH", "NVVMIR_LIBRARY_DIR", "PATH", "LD_LIBRARY_PATH")
 _PROGRAM_FOLDERS = ("_HERE_", "CICC_PATH", "NVVMIR_LIBRARY_DIR")
+_LAUNCHER = re.compile(r"^(\S*/)?s?ccache\s+")  # as in CXX="ccache g++": it changes no output
 _GXX_NAMES = ("g++", "c++", *(f"g++-{n}" for n in range(20, 6, -1)))
 # Variables that would change a compiler's output, and that a bundle does not record.
 _AFFECTS_COMPILER = re.compile(
@@ -67,7 +69,7 @@ class Inspector:
 
     def _with_host_compiler(self, found: Toolchain) -> Toolchain:
         """Add the first g++ that the toolkit's headers accept."""
-        named = os.environ.get("CXX", "").strip()
+        named = _LAUNCHER.sub("", os.environ.get("CXX", "").strip())
         problem = "there is no such program" if named else "it needs g++, and none is on PATH"
         for path in _on_path([named] if named else _GXX_NAMES):
             try:
@@ -123,7 +125,8 @@ class Inspector:
             headers=_named(includes),
             library_dirs=(*libraries, *(folder.removesuffix("64") for folder in libraries)),
             program_dirs=tuple(plan[name] for name in _PROGRAM_FOLDERS if name in plan),
-            stamp=codec.digest_of([_stamp(path) for path in (found.path, *real_nvcc(output))]),
+            nvcc_mark=_mark(found.path, f"{plan['_HERE_']}/nvcc.profile"),
+            device_mark=_mark(ptxas or "", f"{plan.get('CICC_PATH')}/cicc"),
             ptxas=self._query([ptxas, "--version"]) if ptxas else "",
             environment={name: plan[name] for name in _NVCC_VARIABLES if name in plan},
             takes_seed="--frandom-seed" in usage,
@@ -158,7 +161,9 @@ class Inspector:
             raise HostError(f"{path} is not g++")
         includes = _match(r"(?s)<\.\.\.> search starts here:\n(.*)\nEnd of search", output, path)
         libraries = _match(r"LIBRARY_PATH=(.*)", output, path)
-        built = re.findall(r"^(?:Target:|Configured with:|gcc version) .*", output, re.M)
+        built = re.findall(
+            r"^(?:Target:|Configured with:|gcc version|COLLECT_GCC_OPT).*", output, re.M
+        )
         cpu = _match(r"(?m)^Target: (\w+)", output, path)
         return HostCompiler(
             path,
@@ -256,6 +261,12 @@ def _match(pattern: str, output: str, program: str) -> str:
     if match := re.search(pattern, output):
         return match[1]
     raise HostError(f"{program} printed something that no CUDA toolchain prints")
+
+
+def _mark(*programs: str) -> str:
+    """Return a hash of each script's content, and of the size of each binary, which is quicker."""
+    sizes = {path: os.path.getsize(path) for path in programs if os.path.isfile(path)}
+    return codec.digest_of([hash_source(p) if size < MIB else size for p, size in sizes.items()])
 
 
 def _stamp(path: str) -> object:

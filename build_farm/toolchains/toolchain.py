@@ -48,7 +48,9 @@ class Toolchain(NamedTuple):
     cpu: str = ""
     lacks_gxx: bool = False  # the problem is that no g++ suits it
     refuses_cxx: bool = False  # the problem is that the g++ in CXX cannot be used
-    stamp: str = ""  # changes if this machine's nvcc, or its wrapper, is replaced
+    # Marks of this machine's programs, which tell a wrapper or a replacement from the original.
+    nvcc_mark: str = ""
+    device_mark: str = ""  # of cicc and ptxas
     ptxas: str = ""  # its whole version
     observer: bytes = b""  # `observer.c`, compiled for this machine
 

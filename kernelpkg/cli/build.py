@@ -12,7 +12,7 @@ from build_farm.plan.matrix import Matrix, Shard
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, plain, print_table
 from kernelpkg.host.probe import find_hosts
-from kernelpkg.model.arch import check_no_ptx, parse_archs, parse_cudas
+from kernelpkg.model.arch import parse_archs, parse_cudas, ptx_error
 from kernelpkg.model.names import check_version
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import find_all
@@ -89,7 +89,8 @@ def command(
     """
     if publish == "" or (keys and not publish):
         raise click.UsageError("--publish needs a registry, and --key needs --publish")
-    check_no_ptx(arch)
+    if error := ptx_error(arch):
+        raise error
     settings = load_settings()
     specs = find_all(modules)
     for spec in specs:

@@ -18,7 +18,7 @@ from kernelpkg.errors import HostError, InputError
 from kernelpkg.files import write_atomically, writing_to
 from kernelpkg.host.probe import find_host
 from kernelpkg.model import refs
-from kernelpkg.model.arch import Arch, check_no_ptx, parse_archs
+from kernelpkg.model.arch import Arch, parse_archs, ptx_error
 from kernelpkg.model.host import Host
 from kernelpkg.model.manifest import FILE_NAME, Manifest
 from kernelpkg.model.signature import format_signature
@@ -60,7 +60,8 @@ def command(
         raise InputError(f"{path} exists already", "remove it, or move the source to a new folder")
     include_dirs = [os.path.relpath(os.path.realpath(folder), home) for folder in folders]
     include_dirs += ["include"] * (home / "include").is_dir()
-    check_no_ptx(arch)
+    if error := ptx_error(arch):
+        raise error
     manifest = Manifest(
         name=re.sub(r"[^\w.-]|^[.-]", "_", source.stem, flags=re.A)[:100] or "module",
         version="0.1.0",

@@ -82,13 +82,15 @@ def parse_archs(texts: Iterable[str]) -> tuple[Arch, ...]:
     return tuple(dict.fromkeys(map(parse_arch, _words(texts))))
 
 
-def check_no_ptx(texts: Iterable[str]) -> None:
-    """Raise if an arch is spelt like `9.0+PTX`, which asks for code that newer GPUs run too."""
-    if asked := [word for word in _words(texts) if word.lower().endswith("+ptx")]:
-        raise InputError(
-            f"{asked[0]} asks for PTX, and no bundle serves a newer GPU by PTX",
-            f"write {asked[0][:-4]}, and list each newer arch too",
-        )
+def ptx_error(texts: Iterable[str]) -> InputError | None:
+    """Return an error if an arch is spelt like `9.0+PTX`, asking for code that newer GPUs run."""
+    for word in _words(texts):
+        if word.lower().endswith("+ptx"):
+            return InputError(
+                f"{word} asks for PTX, and no bundle serves a newer GPU by PTX",
+                f"write {word[:-4]}, and list each newer arch too",
+            )
+    return None
 
 
 def parse_cudas(texts: Iterable[str]) -> tuple[Cuda, ...]:

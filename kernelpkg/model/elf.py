@@ -43,8 +43,9 @@ class Library(NamedTuple):
     def requires(self) -> dict[str, str]:
         """The CPU, and the newest version of each system library that this library needs."""
         found = {"cpu": self.cpu}
+        versions = [v.replace("GLIBC_ABI_DT_RELR", "GLIBC_2.36") for v in self.versions]
         for name in ("glibc", "glibcxx", "cxxabi"):
-            matches = (re.fullmatch(rf"{name.upper()}_([0-9.]+)", v) for v in self.versions)
+            matches = (re.fullmatch(rf"{name.upper()}_([0-9.]+)", v) for v in versions)
             if numbers := [match[1] for match in matches if match]:
                 found[name] = max(numbers, key=version_tuple)
         return found

@@ -114,7 +114,7 @@ def _check_own_data(bundle: Bundle, library: Library) -> None:
             raise LaunchError(
                 f"cannot load {bundle.name}: this process has loaded a build of other sources, "
                 f"whose static data it would use ({shared[0]})",
-                "start a new process, or compile with -fvisibility=hidden",
+                "start a new process, or compile each build with g++'s -fno-gnu-unique",
             )
 
 

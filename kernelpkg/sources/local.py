@@ -10,7 +10,7 @@ from kernelpkg.errors import InputError
 from kernelpkg.files import list_folder, read_users_file
 from kernelpkg.host.facts import package_folder
 from kernelpkg.model import codec, limits, refs, user_toml
-from kernelpkg.model.arch import check_no_ptx
+from kernelpkg.model.arch import ptx_error
 from kernelpkg.model.codec import Json
 from kernelpkg.model.identity import Absent, Inputs, recipe_of
 from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
@@ -77,10 +77,9 @@ def load_sources(path: Path) -> Sources:
         sources = bind(parse_manifest(table), {refs.OWN: str(path.parent)})
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint or "correct the manifest") from None
-    try:
-        check_no_ptx(user_toml.texts_of(table.get("archs", []), "archs"))
-    except InputError as error:  # the module is still right for the archs that it names
-        log.warn_once(f"{path}: {error.message}; {error.hint}")
+    # Not an error, since the module is still right for the archs that it names.
+    if ptx := ptx_error(user_toml.texts_of(table.get("archs", []), "archs")):
+        log.warn_once(f"{path}: {ptx.message}; {ptx.hint}")
     return sources
 
 

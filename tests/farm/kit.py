@@ -77,6 +77,13 @@ def slices(trace, stage):
     return [event for event in events if event.get("cat") == stage]
 
 
+def wrapped_gxx(folder, script):
+    """A script to use as CXX, in which $GXX is the real one."""
+    write(folder, {"bin/g++": f"#!/bin/sh\nGXX={real().cxx.path}\n{script}\n"})
+    os.chmod(folder / "bin/g++", 0o755)
+    return folder / "bin/g++"
+
+
 class Toolkit:
     """The machine's toolkit, laid out again with links, and with a script in front of ptxas."""
 
@@ -104,6 +111,18 @@ class Toolkit:
 
     def before_ptxas(self, script):
         (self.home / "hook").write_text(script)
+
+    def pretend_to_be(self, release):
+        """Make nvcc, ptxas and the headers give another minor release."""
+        major, minor = map(int, release.split("."))
+        header = f"#define CUDART_VERSION {major * 1000 + minor * 10}\n"
+        write(self.home, {"later/cuda_runtime_api.h": header})
+        rename = (
+            rf"s/MINOR__=[0-9]*/MINOR__={minor}/g; s/\([ V]{major}\)\.[0-9]*/\1.{minor}/g; "
+            rf"s|^\#\$ INCLUDES=|&-I{self.home}/later |; s|^\(.. PATH=\)|\1{self.home}/bin:|"
+        )
+        for name in ("nvcc", "ptxas"):
+            self.program(f"bin/{name}", f"{self.original}/bin/{name} \"$@\" 2>&1 | sed '{rename}'")
 
     def program(self, name, script):
         (self.home / name).unlink(missing_ok=True)

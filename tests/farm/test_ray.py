@@ -61,11 +61,13 @@ def test_a_matrix_survives_a_killed_node_and_equals_a_local_build(cluster, tmp_p
     )
     (top / "a/link").symlink_to("../common/deep")
     files = {
-        "a.cc": "int f() { return 1; }",
+        "a.cc": 'enum { N = 9, DELTA = 2 }; static_assert(LIMIT == 7); asm(".incbin \\"data\\"");',
+        "data": "1",
         "k.cu": "__global__ void k() {}",
         "map": "{ local: *; };",
     }
     options = {"sources": ["a.cc", "k.cu"], "link_flags": ["-Wl,--version-script=map"]}
+    options["cxx_flags"] = "-DLIMIT='N -DELTA' -Wa,-I${.}"
     module(top / "b", files, name="b", kind="library", **options)
     module(top / "a2", {"k.cu": "#include <v.h>\n" + KERNEL}, name="a2", include_dirs=["../a/link"])
     second.before_ptxas("sleep 600")
