@@ -128,7 +128,7 @@ class Inspector:
             nvcc_mark=_mark(found.path, f"{plan['_HERE_']}/nvcc.profile"),
             device_mark=_mark(ptxas or "", f"{plan.get('CICC_PATH')}/cicc"),
             ptxas=self._query([ptxas, "--version"]) if ptxas else "",
-            environment={name: plan[name] for name in _NVCC_VARIABLES if name in plan},
+            environment={name: _absolute(plan[name]) for name in _NVCC_VARIABLES if name in plan},
             takes_seed="--frandom-seed" in usage,
         )
 
@@ -247,6 +247,14 @@ def _defined(toolchain: Toolchain, header: str, pattern: str) -> str | None:
 def _folders(plan: Mapping[str, str], variable: str) -> list[str]:
     words = shlex.split(plan.get(variable, ""))
     return [re.sub(r"^-[IL]", "", word) for word in words if word != "-isystem"]
+
+
+def _absolute(folders: str) -> str:
+    """Return a search path without its relative entries.
+
+    nvcc adds an empty one, by which the linker would load its own libraries from a module's folder.
+    """
+    return ":".join(filter(os.path.isabs, folders.split(":")))
 
 
 def _named(folders: Iterable[str]) -> dict[str, str]:

@@ -2,7 +2,8 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,7 +20,7 @@ _MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 _EM_CUDA = 190
 _CPUS = {62: "x86_64", 183: "aarch64", 21: "ppc64le"}
 _SHT_DYNAMIC, _SHT_NOTE, _SHT_DYNSYM, _SHT_VERNEED = 6, 7, 11, 0x6FFFFFFE
-_SHT_VERSYM = 0x6FFFFFFF
+_SHT_RELA, _SHT_NOBITS, _SHT_VERSYM = 4, 8, 0x6FFFFFFF
 _DT_NEEDED, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 1, 14, 15, 29
 _STB_WEAK, _STB_GNU_UNIQUE = 2, 10
 _SUFFIX_A = {7: 0x800, 8: 0x8}  # the bit of e_flags that means `a`, by ABI version
@@ -53,6 +54,7 @@ class Library(NamedTuple):
 
 class _Section(NamedTuple):
     type: int
+    address: int
     offset: int
     size: int
     link: int
@@ -126,6 +128,24 @@ def read_library(image: "Image") -> Library:
         )
 
 
+def initial_values(image: "Image", names: Collection[str]) -> dict[str, bytes]:
+    """Return the bytes that a library's variables start with. Those with pointers are left out."""
+    with _reading("a shared library"):
+        sections = _sections(image)
+        table = {section.type: section for section in sections}[_SHT_DYNSYM]
+        strings = _content(image, sections[table.link])
+        tables = (_content(image, s) for s in sections if s.type == _SHT_RELA)
+        pointers = sorted(at for rows in tables for (at,) in struct.iter_unpack("<Q16x", rows))
+        values = {}
+        for start, index, at, size in struct.iter_unpack("<I2xHQQ", _content(image, table)):
+            name = strings[start : strings.index(0, start)].decode("latin-1")
+            if name in names and bisect_left(pointers, at) == bisect_left(pointers, at + size):
+                home = sections[index]
+                part = home._replace(offset=home.offset + at - home.address, size=size)
+                values[name] = bytes(size) if home.type == _SHT_NOBITS else _content(image, part)
+        return values
+
+
 @contextmanager
 def _reading(what: str) -> Iterator[None]:
     try:
@@ -145,7 +165,7 @@ def _machine(image: "Image") -> int:
 def _sections(image: "Image") -> list[_Section]:
     start, size, count = struct.unpack_from("<Q10xHH", image, 40)
     return [
-        _Section(*struct.unpack_from("<4xI16xQQII", image, start + size * index))
+        _Section(*struct.unpack_from("<4xI8xQQQII", image, start + size * index))
         for index in range(count)
     ]
 

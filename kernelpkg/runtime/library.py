@@ -3,13 +3,15 @@
 import ctypes
 import os
 import re
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from kernelpkg.cache.entry import REPAIR, Entry
 from kernelpkg.errors import LaunchError
 from kernelpkg.host import libraries
 from kernelpkg.model.bundle import LIBRARY_NAME, Bundle
-from kernelpkg.model.elf import Library
+from kernelpkg.model.elf import Library, initial_values
 
 _DRIVER = ("libcuda.so", "libnvidia-")
 _CUDA_LIBRARY = re.compile(r"lib(cu|nv|npp)")
@@ -17,7 +19,7 @@ _CUDA_LIBRARY = re.compile(r"lib(cu|nv|npp)")
 _NOT_OWN = re.compile(r"_Z(GV)?Z?N?K?(St|9__gnu_cxx|3tvm3ffi)")
 
 _loaded: dict[str, Any] = {}
-_unique: dict[str, list[tuple[Bundle, tuple[str, ...]]]] = {}  # by name: each loaded build's data
+_unique: list[tuple[Entry, frozenset[str]]] = []  # each loaded library's process-wide variables
 
 
 def library_path(entry: Entry) -> str:
@@ -52,12 +54,13 @@ def _load(entry: Entry, path: str) -> Any:
     except OSError as error:
         raise _explain(entry, missing, error) from None
     _check_symbols(bundle, library)
-    _check_own_data(bundle, library)
+    unique = frozenset(name for name in library.unique if not _NOT_OWN.match(name))
+    _check_own_data(entry, unique)
     try:
         module = tvm_ffi.load_module(path)
     except Exception as error:  # the library's initialisers choose the type
         raise _explain(entry, missing, error) from None
-    _unique.setdefault(bundle.name, []).append((bundle, library.unique))
+    _unique.append((entry, unique))
     return module
 
 
@@ -100,22 +103,40 @@ def _check_symbols(bundle: Bundle, library: Library) -> None:
                 )
 
 
-def _check_own_data(bundle: Bundle, library: Library) -> None:
-    """Raise if an earlier build of other sources would lend this one its static data.
+def _check_own_data(entry: Entry, unique: frozenset[str]) -> None:
+    """Raise if a library that is already loaded would lend this one other static data.
 
     g++ marks the statics of inline functions and templates as unique, and the dynamic linker then
     keeps the first copy for the whole process.
     """
-    for earlier, unique in _unique.get(bundle.name, ()):
-        from kernelpkg.model.index import rebinding  # a first load does not need it
-
-        shared = [name for name in unique if name in library.unique and not _NOT_OWN.match(name)]
-        if shared and rebinding(earlier, bundle):
+    for earlier, theirs in _unique:
+        if (shared := unique & theirs) and (differing := _differing(earlier, entry, shared)):
             raise LaunchError(
-                f"cannot load {bundle.name}: this process has loaded a build of other sources, "
-                f"whose static data it would use ({shared[0]})",
+                f"cannot load {entry.bundle.name}: this process has loaded a build of other "
+                f"sources ({earlier.bundle.name}), whose static data it would use: "
+                + min(differing),
                 "start a new process, or compile each build with g++'s -fno-gnu-unique",
             )
+
+
+def _differing(one: Entry, other: Entry, shared: frozenset[str]) -> Collection[str]:
+    """Return those of the `shared` variables that the two libraries must not have in common.
+
+    Two modules may share one on purpose, as FlashInfer's share a logger, if it starts the same.
+    """
+    if one.bundle.name == other.bundle.name:
+        from kernelpkg.model.index import rebinding  # few processes need it
+
+        return shared if rebinding(one.bundle, other.bundle) else ()
+    if one.bundle.recipe.get("generated") and other.bundle.recipe.get("generated"):
+        return ()  # their generator loads them side by side too
+    try:
+        old, new = (
+            initial_values(Path(library_path(e)).read_bytes(), shared) for e in (one, other)
+        )
+    except FileNotFoundError:  # gc has removed the first
+        return ()
+    return [name for name in old.keys() & new.keys() if old[name] != new[name]]
 
 
 def _explain(entry: Entry, missing: list[str], error: Exception) -> LaunchError:

@@ -130,15 +130,20 @@ def test_a_cuda_runtime_that_lacks_a_symbol_is_refused(tmp_path, toolkit, regist
     assert python(LOAD, "m==1", env=env).stdout == "42\n"
 
 
-def test_a_second_build_never_uses_the_first_ones_data(tmp_path):
-    def builds(name, *flags):
-        head = "inline volatile int& table() {{ static volatile int size = {}; return size; }}"
-        return [
-            library(tmp_path / f"{name}{n}", head.format(n), "table()", name=name, cxx_flags=flags)
-            for n in (1, 2)
-        ]
-
-    own, sharing = builds("own", "-fno-gnu-unique"), builds("sharing")
-    build(*own, *sharing)
-    *values, refusal = python(LOAD, *own, *sharing).stdout.splitlines()
-    assert values == ["1", "2", "1"] and "whose static data it would use" in refusal
+def test_a_second_library_never_uses_the_first_ones_data(tmp_path):
+    head = "inline volatile int& table() {{ static volatile int size = {}; return size; }}"
+    ways = [("own", 1), ("own", 2), ("first", 3), ("first", 4), ("same", 3), ("other", 5)]
+    folders = [
+        library(
+            tmp_path / f"{name}{size}",
+            head.format(size),
+            "table()",
+            name=name,
+            cxx_flags=["-fno-gnu-unique"] * (name == "own"),
+        )
+        for name, size in ways
+    ]
+    build(*folders)
+    lines = python(LOAD, *folders).stdout.splitlines()
+    said = ["refused" if "whose static data it would use" in line else line for line in lines]
+    assert said == ["1", "2", "3", "refused", "3", "refused"]
