@@ -36,14 +36,15 @@ class Cell(NamedTuple):
         """
         if self.host:
             reason = why_not(bundle.kind, bundle.target, bundle.requires, self.host)
-        elif bundle.kind == "library" and self.target.arch:
-            tools = self.toolchain
-            known = {"cpu": tools.cpu, "tvm-ffi": tools.tvm_ffi} if tools else {}
-            builder = host_of(self.target.arch, known=known)
-            reason = why_not(bundle.kind, Target(), bundle.requires, builder)
-        else:
+            return reason or missing_symbols(bundle)
+        if bundle.kind != "library" or not self.target.arch:
             return None
-        return reason or (missing_symbols(bundle) if self.host else None)
+        known = {"cpu-flags": bundle.requires.get("cpu-flags")}  # another build would need them too
+        if self.toolchain:
+            known |= {"cpu": self.toolchain.cpu, "tvm-ffi": self.toolchain.tvm_ffi}
+        return why_not(
+            bundle.kind, Target(), bundle.requires, host_of(self.target.arch, known=known)
+        )
 
     def result(self, state: CellState, reason: str = "") -> "CellResult":
         manifest = self.sources.manifest

@@ -1,6 +1,7 @@
 """A library requires all that it needs of a host, however it is asked for."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -64,6 +65,30 @@ def test_the_instruction_sets_that_flags_allow_are_required(tmp_path):
     older = {"cpu-flags": flags.replace("avx2", "")}
     assert reason({"cpu-flags": flags}, **older) == "needs a CPU with avx2"
     assert reason({"cpu-flags": flags}, **{"cpu-flags": f"fpu {flags}"}) is None
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a compiler for ARM")
+def test_a_cross_compiler_gets_its_own_units_and_requirements(tmp_path, toolkit):
+    if not (toolkit.home / "targets/x86_64-linux").is_dir():
+        pytest.skip("needs a system toolkit")
+    (toolkit.home / "targets").unlink()
+    (toolkit.home / "targets").mkdir()
+    for cpu in ("x86_64", "sbsa", "aarch64"):
+        (toolkit.home / f"targets/{cpu}-linux").symlink_to(
+            toolkit.original / "targets/x86_64-linux"
+        )
+    folder = library(tmp_path / "m", link_flags=["-L."])
+    (folder / "libcudart.so").write_text("/* an empty linker script */")
+    arm = {"CXX": "aarch64-linux-gnu-g++"}
+    cells = [build_one(folder, env=env) for env in (None, arm, arm)]
+    assert [(cell["state"], cell["compiled"]) for cell in cells] == [
+        ("built", 1),
+        ("built", 1),
+        ("cached", 0),
+    ]
+    edit(folder / "module.toml", "link_flags", 'cxx_flags = "-march=armv8-a+crc"\nlink_flags')
+    requires = bundle_of(build_one(folder, env=arm)).requires
+    assert (requires["cpu"], requires["cpu-flags"]) == ("aarch64", "crc32")
 
 
 def test_a_package_is_required_if_its_library_is_called(tmp_path, registry):

@@ -110,6 +110,8 @@ def test_a_sample(folder, tmp_path, cache):
 
 @pytest.mark.parametrize("name", ["sparse_metadata", "norm", "quantization", "page"])
 def test_a_flashinfer_module(name, tmp_path, cache):
+    if name == "norm" and "cublas" not in real().components:
+        pytest.skip("needs cuBLAS's headers")
     env = using(install(CURRENT), tmp_path / "workspace")
     _, looked_for = check(f"flashinfer/{name}", tmp_path, cache, env)
     assert looked_for
