@@ -15,7 +15,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from build_farm.toolchains import observer
 from build_farm.toolchains.toolchain import HostCompiler, Toolchain
 from kernelpkg.errors import FormatError, HostError
-from kernelpkg.files import list_folder, write_atomically
+from kernelpkg.files import list_folder, make_folder, write_atomically, writing_to
 from kernelpkg.model import codec, elf
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.limits import MIB
@@ -94,7 +94,9 @@ class Inspector:
         for path in _on_path(["cc", "gcc", cxx.path, *_GXX_NAMES]):
             command = [path, "-x", "c", "-shared", "-fPIC", "-s", observer.SOURCE, "-ldl"]
             try:
-                image = bytes.fromhex(self._query(command, lambda _: [observer.SOURCE], _compile))
+                image = bytes.fromhex(
+                    self._query(command, lambda _: [observer.SOURCE], self._compile)
+                )
                 if (cpu := elf.read_library(image).cpu) == os.uname().machine:
                     return toolchain._replace(observer=image)
                 problem = f"{path} compiles for {cpu}"
@@ -102,6 +104,13 @@ class Inspector:
                 problem = error.message
         problem = f"it needs a C compiler for this machine, to observe a build, and {problem}"
         return toolchain._replace(problem=problem, lacks_gxx=True)
+
+    def _compile(self, command: Sequence[str]) -> str:
+        """Return, in hex, the file that a compiler's command makes. /tmp may be read-only."""
+        top = self._cache_dir or Path(tempfile.gettempdir())
+        with writing_to(top), tempfile.TemporaryDirectory(dir=make_folder(top)) as folder:
+            _run([*command, "-o", f"{folder}/output"], TMPDIR=folder)
+            return Path(folder, "output").read_bytes().hex()
 
     def _with_parts(self, found: Toolchain, cxx: HostCompiler) -> Toolchain:
         """Add nvcc's archs and folders. `--dryrun` names them, even through a wrapper script."""
@@ -212,9 +221,9 @@ def run_program(
     return done.returncode, done.stdout.decode(errors="replace")
 
 
-def _run(command: Sequence[str]) -> str:
+def _run(command: Sequence[str], **variables: str) -> str:
     try:
-        status, output = run_program(command, clean_environment(), _TIMEOUT_SECONDS)
+        status, output = run_program(command, clean_environment() | variables, _TIMEOUT_SECONDS)
     except OSError as error:
         raise HostError(f"{command[0]} cannot be run: {error.strerror}") from None
     except subprocess.TimeoutExpired:
@@ -223,13 +232,6 @@ def _run(command: Sequence[str]) -> str:
         last = output.strip().rpartition("\n")[2] or f"exit status {status}"
         raise HostError(f"{command[0]} fails: {last}")
     return output
-
-
-def _compile(command: Sequence[str]) -> str:
-    """Return, in hex, the file that a compiler's command makes."""
-    with tempfile.TemporaryDirectory() as folder:
-        _run([*command, "-o", f"{folder}/output"])
-        return Path(folder, "output").read_bytes().hex()
 
 
 def _on_path(names: Iterable[str]) -> Iterable[str]:

@@ -73,7 +73,7 @@ def package_folder(name: str) -> str | None:
 @functools.cache
 def package_version(distribution: str) -> str | None:
     """Read from folder names, since importing `importlib.metadata` costs more than a whole hit."""
-    stem = "[_.]".join(map(re.escape, re.split(r"[-_.]+", distribution)))
+    stem = "[-_.]".join(map(re.escape, re.split(r"[-_.]+", distribution)))
     pattern = re.compile(rf"{stem}-([^-]+)(?:\.dist|-py[\d.]+\.egg)-info", re.I)
     for folder in sys.path:
         for entry in list_folder(folder or "."):
