@@ -12,6 +12,7 @@ from kernelpkg.cache.entry import DamagedError, Entry, open_entry
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.errors import FormatError, MissError
 from kernelpkg.files import list_folder
+from kernelpkg.model import refs
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Host, Target
 from kernelpkg.model.identity import recipe_differences, summarise
@@ -103,6 +104,8 @@ def rejection_reason(
             return summarise(recipe_differences(bundle.recipe, sources.recipe)) or "another recipe"
         if differences := sources.differences(bundle.inputs):
             return summarise(differences)
+    elif reason := _other_package(bundle, host):
+        return reason
     if reason := missing_symbols(bundle):
         return reason
     for yank in yanks:
@@ -123,6 +126,22 @@ def missing_symbols(bundle: Bundle) -> str | None:
                 f"needs {', '.join(lacking[:3])} from the CUDA {bundle.target.cuda} runtime, "
                 f"and this host's CUDA runtime, {found[0]}, is older"
             )
+    return None
+
+
+def _other_package(bundle: Bundle, host: Host) -> str | None:
+    """Return a reason if a linked package's library differs here, and no requirement covers that.
+
+    Bundles of early releases name such a library only among their inputs.
+    """
+    if not bundle.libraries or any(n.startswith(("package:", "file:")) for n in bundle.requires):
+        return None
+    for ref, digest in bundle.inputs.files.items():
+        if ".so" in ref and any(n.startswith(os.path.basename(ref)) for n in bundle.libraries):
+            root, rest = refs.split(ref)
+            found = host.fact(f"file:{root}/{rest}") if root not in (None, "tvm_ffi") else None
+            if found and not digest.startswith(found):
+                return f"was linked to another {ref} than this host has"
     return None
 
 

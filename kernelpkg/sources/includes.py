@@ -64,7 +64,8 @@ def scan_flags(flags: Iterable[str]) -> Includes:
 
 def quoted_names(source: bytes) -> set[str]:
     """Return the first name in quotes or brackets of each #include and #define, however used."""
-    live = b"\n".join(line for line in source.splitlines() if line.lstrip().startswith(b"#"))
+    joined = source.replace(b"\\\n", b"").splitlines()
+    live = b"\n".join(line for line in joined if line.lstrip().startswith(b"#"))
     lines = (line for name, line in _directives(live) if name in (b"include", b"define"))
     return {os.fsdecode(match[1]) for match in map(_FIRST_NAME.match, lines) if match}
 

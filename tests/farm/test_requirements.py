@@ -6,8 +6,12 @@ import subprocess
 
 import pytest
 
+from kernelpkg.cache.lookup import rejection_reason
 from kernelpkg.model.arch import Arch
+from kernelpkg.model.bundle import seal
 from kernelpkg.model.host import Host, Target, why_not
+from kernelpkg.model.identity import Inputs
+from kernelpkg.sources.find import Wanted
 from tests.farm.kit import build, build_one, bundle_of, module, real, write
 from tests.support.program import edit, kernelpkg, python
 
@@ -114,6 +118,15 @@ def test_a_package_is_required_if_its_library_is_called(tmp_path, registry):
         said = python(LOAD, *labels, env=env | settings | {"KERNELPKG_ON_MISS": "error"}).stdout
         assert said.count("needs package:the-engine 1.0, and this host has 2.0") == 2
         assert said.endswith("\n1\n")
+
+
+def test_a_bundle_with_no_such_requirement_is_checked_by_the_linked_file():
+    inputs = Inputs({"${engine}/libengine.so": "ab" * 32})
+    record = {"inputs": inputs, "libraries": ["libengine.so.1"]}
+    bundle = seal("m", {"kind": "library"}, Target(), {}, **record)
+    hosts = (Host(Arch(9, 0), fact={"file:engine/libengine.so": d}.get) for d in ("abab", "cd"))
+    found = [rejection_reason(bundle, Wanted("m", "1"), host, (), False) for host in hosts]
+    assert found == [None, "was linked to another ${engine}/libengine.so than this host has"]
 
 
 def test_a_library_that_would_be_sought_by_its_path_is_refused(tmp_path):
