@@ -24,8 +24,10 @@ char* getenv(const char*);
 enum { LONGEST_PATH = 4096, CANNOT_REPORT = 125 };
 
 // Only these report. What a shell or a compiler's wrapper reads is not a module's input.
-static const char* const TOOLS[] = {"cc1", "cc1plus", "lto1", "collect2", "g++", "gcc", "c++", "as",
-                                    "ld", "nvcc", "cudafe++", "cicc", "ptxas", "fatbinary", "nvlink"};
+static const char* const TOOLS[] = {
+    "cc1", "cc1plus", "lto1",     "collect2", "g++",   "gcc",       "c++",    "as",
+    "ld",  "nvcc",    "cudafe++", "cicc",     "ptxas", "fatbinary", "nvlink",
+};
 
 static int report = -1;
 static const char* tool;
@@ -52,7 +54,8 @@ static void note(int folder, const char* path, int opened) {
   if (report >= 0 && path) {
     if (opened >= 0 && fstat(opened, &file) == 0 && !S_ISDIR(file.st_mode))
       sprintf(stamp, "%lld %llu %lld %lld", (long long)file.st_size,
-              (unsigned long long)file.st_ino, nanoseconds(file.st_mtim), nanoseconds(file.st_ctim));
+              (unsigned long long)file.st_ino, nanoseconds(file.st_mtim),
+              nanoseconds(file.st_ctim));
     if (folder != AT_FDCWD && *path != '/') {
       sprintf(link, "/proc/self/fd/%d", folder);
       if ((size = readlink(link, parent, LONGEST_PATH - 1)) > 0) parent[size] = '/';
@@ -96,5 +99,5 @@ FOPEN(fopen64)
 // What a program that was built with _FORTIFY_SOURCE calls.
 int __open_2(const char* path, int flags) { return open(path, flags, 0); }
 int __open64_2(const char* path, int flags) { return open64(path, flags, 0); }
-int __openat_2(int folder, const char* path, int flags) { return openat(folder, path, flags, 0); }
-int __openat64_2(int folder, const char* path, int flags) { return openat64(folder, path, flags, 0); }
+int __openat_2(int at, const char* path, int flags) { return openat(at, path, flags, 0); }
+int __openat64_2(int at, const char* path, int flags) { return openat64(at, path, flags, 0); }
