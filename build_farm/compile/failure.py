@@ -10,7 +10,8 @@ from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.errors import BuildError
 from kernelpkg.model.identity import Inputs
 
-Kind = Literal["error", "header", "library", "memory", "disk", "crash"]
+# "sources" asks to be run again with the module's folders, as for an `.incbin` of a file there.
+Kind = Literal["error", "header", "library", "memory", "disk", "crash", "unobserved", "sources"]
 
 _ERROR = re.compile(
     r"^(?!\s).*(?:\berror\b(?: #[\w-]+)? *:|\bfatal +:|\bundefined reference\b"
@@ -58,7 +59,7 @@ def diagnose(status: int, output: str, disk_is_full: bool = False) -> Failure:
     ending = signal.strsignal(status - 128) if 128 < status < 128 + signal.NSIG else None
     if status == 128 + signal.SIGKILL:
         return Failure("memory", "it was killed, as the system does when memory runs out")
-    if header := _HEADER.search(summary):
+    if (header := _HEADER.search(summary)) and not disk_is_full:
         return Failure("header", summary, header[1] or header[2])
     if _IN_SOURCE.search(summary) and not disk_is_full:
         return Failure("error", summary)
@@ -94,7 +95,12 @@ def explain(failure: Failure, source: str, toolchain: Toolchain, log: Path | Non
         case "crash":
             message = f"the compiler crashed or was stopped on {source}"
             hint = "build again; if it happens again, try another CUDA release"
-        case "error":
+        case "unobserved":
+            message = f"what {source} reads cannot be observed, so a bundle could not record it"
+            hint = "set CXX to a dynamically linked g++, with no wrapper that clears LD_PRELOAD"
+            if toolchain.compiler == "nvrtc":
+                hint = "remove that, or use nvcc: `kernelpkg toolchain list` shows why NVRTC ran"
+        case "error" | "sources":
             message = f"{source} does not {'link' if source.endswith('.so') else 'compile'}"
             hint = "correct the source or the flags"
     if toolchain.compiler == "nvrtc" and failure.kind in ("header", "error"):

@@ -4,13 +4,14 @@ import os
 import re
 import shutil
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from build_farm.toolchains.components import COMPONENTS
 from build_farm.toolchains.inspect import Inspector
 from build_farm.toolchains.toolchain import Need, Toolchain, choose, why_not
+from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import HostError
 from kernelpkg.host import facts, toolkits
@@ -38,7 +39,20 @@ def find_toolchains(cache: Cache) -> list[Toolchain]:
         for library in _nvrtc_in(home):
             if (real := os.path.realpath(library)) not in found:
                 found[real] = inspector.nvrtc(library, origin, _headers_beside(library))
+    if any(toolchain.refuses_cxx for toolchain in found.values()):
+        found |= {
+            k: t._replace(problem="it would ignore CXX")
+            for k, t in found.items()
+            if t.compiler == "nvrtc"
+        }
     return [t if t.problem else _with_python_packages(t) for t in found.values()]
+
+
+def warn_if_passed_over(toolchains: Iterable[Toolchain]) -> None:
+    """Warn if the toolkit that CUDA_HOME names is unusable, since another may be taken for it."""
+    for toolchain in toolchains:
+        if toolchain.origin == "CUDA_HOME" and toolchain.compiler == "nvcc" and toolchain.problem:
+            log.warn_once(f"CUDA_HOME's {toolchain.path} is not used: {toolchain.problem}")
 
 
 def survey(cache: Cache, host: Host | None = None) -> list[tuple[Toolchain, str | None]]:
@@ -105,5 +119,5 @@ def _with_python_packages(toolchain: Toolchain) -> Toolchain:
         library_dirs=tuple(dict.fromkeys(filter(os.path.isdir, libraries))),
         components=tuple(c.extra for c in COMPONENTS if toolchain.find_header(c.header)),
         tvm_ffi=ffi,
-        cpu=os.uname().machine,
+        cpu=toolchain.cxx.cpu if toolchain.cxx else os.uname().machine,
     )

@@ -12,6 +12,7 @@ from kernelpkg.cache.entry import DamagedError, Entry, open_entry
 from kernelpkg.cache.layers import Cache, bundles_folder
 from kernelpkg.errors import FormatError, MissError
 from kernelpkg.files import list_folder
+from kernelpkg.model import refs
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Host, Target
 from kernelpkg.model.identity import recipe_differences, summarise
@@ -97,17 +98,50 @@ def look_up(
 def rejection_reason(
     bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection["Yank"], locked: bool
 ) -> str | None:
-    """Return why a bundle that runs on `host` is unusable: other sources, or a yank."""
+    """Return why a bundle that runs on `host` is unusable: its sources, a symbol or a yank."""
     if sources := wanted.sources:
         if bundle.key != sources.key:
             return summarise(recipe_differences(bundle.recipe, sources.recipe)) or "another recipe"
         if differences := sources.differences(bundle.inputs):
             return summarise(differences)
+    elif reason := _other_package(bundle, host):
+        return reason
+    if reason := missing_symbols(bundle):
+        return reason
     for yank in yanks:
         if yank.hides(bundle, host.arch):
             if not locked:
                 return str(yank)
             log.warn_once(f"{wanted.name}: {yank}; the lock file overrides that")
+    return None
+
+
+def missing_symbols(bundle: Bundle) -> str | None:
+    """Return a reason if this machine's CUDA runtime lacks a symbol that `bundle` takes from it."""
+    for soname, taken in bundle.symbols.items():
+        from kernelpkg.host.libraries import exports  # most hits do not need it
+
+        if (found := exports(soname)) and (lacking := sorted(set(taken) - found[1])):
+            return (
+                f"needs {', '.join(lacking[:3])} from the CUDA {bundle.target.cuda} runtime, "
+                f"and this host's CUDA runtime, {found[0]}, is older"
+            )
+    return None
+
+
+def _other_package(bundle: Bundle, host: Host) -> str | None:
+    """Return a reason if a linked package's library differs here, and no requirement covers that.
+
+    Bundles of early releases name such a library only among their inputs.
+    """
+    if not bundle.libraries or any(n.startswith(("package:", "file:")) for n in bundle.requires):
+        return None
+    for ref, digest in bundle.inputs.files.items():
+        if ".so" in ref and any(n.startswith(os.path.basename(ref)) for n in bundle.libraries):
+            root, rest = refs.split(ref)
+            found = host.fact(f"file:{root}/{rest}") if root not in (None, "tvm_ffi") else None
+            if found and not digest.startswith(found):
+                return f"was linked to another {ref} than this host has"
     return None
 
 

@@ -82,6 +82,17 @@ def parse_archs(texts: Iterable[str]) -> tuple[Arch, ...]:
     return tuple(dict.fromkeys(map(parse_arch, _words(texts))))
 
 
+def ptx_error(texts: Iterable[str]) -> InputError | None:
+    """Return an error if an arch is spelt like `9.0+PTX`, asking for code that newer GPUs run."""
+    for word in _words(texts):
+        if word.lower().endswith("+ptx"):
+            return InputError(
+                f"{word} asks for PTX, and no bundle serves a newer GPU by PTX",
+                f"write {word[:-4]}, and list each newer arch too",
+            )
+    return None
+
+
 def parse_cudas(texts: Iterable[str]) -> tuple[Cuda, ...]:
     return tuple(dict.fromkeys(map(parse_cuda, _words(texts))))
 

@@ -2,18 +2,24 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from kernelpkg.cache.entry import REPAIR, Entry
 from kernelpkg.errors import LaunchError
-from kernelpkg.files import list_folder
-from kernelpkg.host import toolkits
-from kernelpkg.model.bundle import LIBRARY_NAME
+from kernelpkg.host import libraries
+from kernelpkg.model.bundle import LIBRARY_NAME, Bundle
+from kernelpkg.model.elf import Library, initial_values
 
 _DRIVER = ("libcuda.so", "libnvidia-")
+_CUDA_LIBRARY = re.compile(r"lib(cu|nv|npp)")
+# The C++ library's and tvm-ffi's statics, which are the same in every build.
+_NOT_OWN = re.compile(r"_Z(GV)?Z?N?K?(St|9__gnu_cxx|3tvm3ffi)")
 
 _loaded: dict[str, Any] = {}
+_unique: list[tuple[Entry, frozenset[str]]] = []  # each loaded library's process-wide variables
 
 
 def library_path(entry: Entry) -> str:
@@ -44,9 +50,18 @@ def _load(entry: Entry, path: str) -> Any:
         ) from None
     missing = [soname for soname in bundle.libraries if not _preload(soname)]
     try:
-        return tvm_ffi.load_module(path)
+        library = libraries.read_library_file(path)
+    except OSError as error:
+        raise _explain(entry, missing, error) from None
+    _check_symbols(bundle, library)
+    unique = frozenset(name for name in library.unique if not _NOT_OWN.match(name))
+    _check_own_data(entry, unique)
+    try:
+        module = tvm_ffi.load_module(path)
     except Exception as error:  # the library's initialisers choose the type
         raise _explain(entry, missing, error) from None
+    _unique.append((entry, unique))
+    return module
 
 
 def _preload(soname: str) -> bool:
@@ -61,9 +76,9 @@ def _preload(soname: str) -> bool:
     if soname.startswith(_DRIVER):
         return _opens(soname)  # a toolkit has only stubs of these
     return (
-        any(_opens(f"{wheel}/lib/{soname}") for wheel in toolkits.wheel_folders())
+        any(_opens(f"{folder}/{soname}") for folder in libraries.wheel_folders())
         or _opens(soname)
-        or any(_opens(f"{folder}/{soname}") for folder in _toolkit_folders())
+        or any(_opens(f"{folder}/{soname}") for folder in libraries.toolkit_folders())
     )
 
 
@@ -75,12 +90,53 @@ def _opens(name: str, mode: int = 0) -> bool:
     return True
 
 
-def _toolkit_folders() -> Iterator[str]:
-    on_path = (f"{folder}/.." for folder in os.get_exec_path() if os.path.isfile(f"{folder}/nvcc"))
-    named = *toolkits.named_folders(), *toolkits.environment_folders()
-    for root in (*named, *on_path, *toolkits.system_folders()):
-        yield from (f"{root}/lib64", f"{root}/lib")
-        yield from (f"{root}/targets/{cpu}/lib" for cpu in list_folder(f"{root}/targets"))
+def _check_symbols(bundle: Bundle, library: Library) -> None:
+    """Raise if a CUDA library lacks a symbol. The first call to it would kill the process."""
+    for soname, taken in library.taken.items():
+        if _CUDA_LIBRARY.match(soname) and _opens(soname, os.RTLD_NOLOAD):
+            loaded = ctypes.CDLL(soname, os.RTLD_NOLOAD)
+            if lacking := [name for name in taken if not hasattr(loaded, name)]:
+                raise LaunchError(
+                    f"cannot load {bundle.name}: it was built with CUDA {bundle.target.cuda}, and "
+                    f"this process's CUDA runtime has no {', '.join(lacking[:3])} in {soname}",
+                    f"install CUDA {bundle.target.cuda} or newer, or build it on this host",
+                )
+
+
+def _check_own_data(entry: Entry, unique: frozenset[str]) -> None:
+    """Raise if a library that is already loaded would lend this one other static data.
+
+    g++ marks the statics of inline functions and templates as unique, and the dynamic linker then
+    keeps the first copy for the whole process.
+    """
+    for earlier, theirs in _unique:
+        if (shared := unique & theirs) and (differing := _differing(earlier, entry, shared)):
+            raise LaunchError(
+                f"cannot load {entry.bundle.name}: this process has loaded a build of other "
+                f"sources ({earlier.bundle.name}), whose static data it would use: "
+                + min(differing),
+                "start a new process, or compile each build with g++'s -fno-gnu-unique",
+            )
+
+
+def _differing(one: Entry, other: Entry, shared: frozenset[str]) -> Collection[str]:
+    """Return those of the `shared` variables that the two libraries must not have in common.
+
+    Two modules may share one on purpose, as FlashInfer's share a logger, if it starts the same.
+    """
+    if one.bundle.name == other.bundle.name:
+        from kernelpkg.model.index import rebinding  # few processes need it
+
+        return shared if rebinding(one.bundle, other.bundle) else ()
+    if one.bundle.recipe.get("generated") and other.bundle.recipe.get("generated"):
+        return ()  # their generator loads them side by side too
+    try:
+        old, new = (
+            initial_values(Path(library_path(e)).read_bytes(), shared) for e in (one, other)
+        )
+    except FileNotFoundError:  # gc has removed the first
+        return ()
+    return [name for name in old.keys() & new.keys() if old[name] != new[name]]
 
 
 def _explain(entry: Entry, missing: list[str], error: Exception) -> LaunchError:
