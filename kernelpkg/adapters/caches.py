@@ -2,7 +2,7 @@
 
 import os
 
-from kernelpkg.adapters import inductor, triton, vllm
+from kernelpkg.adapters import inductor, triton, tvm_ffi, vllm
 from kernelpkg.adapters.defaults import in_home, in_temp, sglang_root
 from kernelpkg.adapters.flashinfer import caches as flashinfer
 from kernelpkg.capture.adapter import (
@@ -96,7 +96,6 @@ _UNCOVERED = tuple(
         ("sglang-cute", "SGLANG_CACHE_DIR", sglang_root, "cute_aot"),
         ("sglang-cute-aot", "SGLANG_CUTE_AOT_CACHE_DIR", lambda: "/dev/null", ""),
         ("sglang-jit", "SGLANG_JIT_CACHE_DIR", in_home(".cache/sglang/jit"), ""),
-        ("tvm-ffi", "TVM_FFI_CACHE_DIR", in_home(".cache/tvm-ffi"), ""),
         ("torch-extensions", "TORCH_EXTENSIONS_DIR", in_home(".cache/torch_extensions"), ""),
     )
 )
@@ -106,6 +105,7 @@ ADAPTERS = (
     *inductor.ADAPTERS,
     *triton.ADAPTERS,
     *flashinfer.ADAPTERS,
+    tvm_ffi.ADAPTER,
     *_OTHERS,
     *_UNCOVERED,
 )

@@ -37,8 +37,10 @@ from kernelpkg.settings import load_settings
 def command(out: Path, prefix: str, version: str | None, as_json: bool, argv: list[str]) -> None:
     """Record everything that a command compiles, tunes and fetches.
 
-    That is FlashInfer's modules and cubins, and the caches of vLLM, torch.compile, Triton, DeepGEMM
-    and the autotuners. Stop a server with Ctrl-C or SIGTERM once it has answered a few requests.
+    That is FlashInfer's modules and cubins, tvm-ffi's libraries, and the caches of vLLM,
+    torch.compile, Triton, DeepGEMM and the autotuners.
+
+    Stop a server with Ctrl-C or SIGTERM once it has answered a few requests.
 
     \b
     Example:

@@ -1,9 +1,11 @@
 """What kernelpkg needs to know about a tool in order to serve its just-in-time compiles."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kernelpkg.errors import HostError
+from kernelpkg.model import codec, limits
 from kernelpkg.settings import Settings
 from kernelpkg.sources.local import Sources
 
@@ -23,3 +25,11 @@ class JitAdapter(NamedTuple):
     dispatches: Callable[[Any], bool] = lambda _spec: False
     arch_variable: str = "the tool's archs"  # what tells the tool which archs to compile for
     no_jit_variable: str = ""  # if this is set, the user has forbidden the tool to compile
+
+
+def name_below(prefix: str, tools_name: str) -> str:
+    """Return a valid module name. A name that had to be changed or cut gains a hash of itself."""
+    name = prefix + re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", tools_name)
+    if name != prefix + tools_name or len(name) > limits.NAME_LENGTH:
+        return f"{name[: limits.NAME_LENGTH - 13]}-{codec.digest_of(tools_name)[:12]}"
+    return name

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kernelpkg.adapters.flashinfer import names
-from kernelpkg.adapters.flashinfer.commands import read_command
+from kernelpkg.jit.commands import read_command
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.names import check_name
 from tests.flashinfer.installs import APP, NEW, OLD, install, using

@@ -237,15 +237,13 @@ print(tiny.answer(), tiny.gen_jit_spec("mine", [source]).build_and_load().answer
 
 def test_the_journal_tells_served_from_compiled_and_from_not_covered(farm, tiny_cached, tmp_path):
     script = """
-        import contextlib, tiny, tvm_ffi.cpp
+        import contextlib, tiny
         tiny.answer()
         tiny.generate("fresh", "#define BASE 1").build_and_load()
         with contextlib.suppress(RuntimeError):
             tiny.generate("broken", "#error no").build_and_load()
         with contextlib.suppress(ZeroDivisionError):  # FlashInfer gets as far as the factory
             tiny.generate("embedding", "", embedded_cubin_factory=lambda _: 1 / 0).build_and_load()
-        with contextlib.suppress(TypeError):
-            tvm_ffi.cpp.load_inline("inline", no_such_option=True)
     """
     (folder := tmp_path / "journal").mkdir()
     result = python(script, env=journal.environment(folder, record=True) | farm)
@@ -253,7 +251,6 @@ def test_the_journal_tells_served_from_compiled_and_from_not_covered(farm, tiny_
         ("flashinfer/broken", "failed"),
         ("flashinfer/embedding", "not covered"),
         ("flashinfer/fresh", "compiled"),
-        ("flashinfer/inline", "not covered"),
         ("flashinfer/tiny", "served"),
     ]
     assert "FlashInfer compiles it by itself" in result.stderr

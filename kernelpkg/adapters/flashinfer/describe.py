@@ -1,25 +1,28 @@
 """Translate a FlashInfer spec into a module's sources, which give its name and recipe key."""
 
-import functools
 import os
 import sys
-import sysconfig
-from collections.abc import Iterable
 from typing import Any
 
 from kernelpkg.adapters.flashinfer import names
-from kernelpkg.adapters.flashinfer.commands import Command, read_command, split
 from kernelpkg.adapters.flashinfer.installed import part, seeing_cuda
 from kernelpkg.errors import InputError
 from kernelpkg.files import list_folder
 from kernelpkg.host.facts import package_folder
 from kernelpkg.jit.adapter import NotCovered
+from kernelpkg.jit.commands import (
+    TOOLKIT,
+    Command,
+    is_toolkit_libraries,
+    read_command,
+    split,
+    without_supplied,
+)
 from kernelpkg.jit.own_files import Workspace, bind_copy
 from kernelpkg.model.arch import Cuda
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.sources.local import Sources
 
-_TOOLKIT = "$cuda_home"
 # The fields of a spec that are handled here. Any other, if set, might change the build unseen.
 _UNDERSTOOD = frozenset(
     {"name", "sources", "is_class", "needs_device_linking", "post_load_adapter"}
@@ -64,7 +67,7 @@ def _workspace() -> Workspace:
 def _manifest(spec: Any) -> Manifest:
     """Make a manifest. FlashInfer's own functions give the flags, so they match its version."""
     ext = part("jit.cpp_ext")
-    common = ext.build_common_cflags(_TOOLKIT, spec.extra_include_dirs)
+    common = ext.build_common_cflags(TOOLKIT, spec.extra_include_dirs)
 
     def nvcc_command(flags: list[str] | None) -> Command:
         return read_command(ext.build_cuda_cflags(common, flags), common)
@@ -83,37 +86,11 @@ def _manifest(spec: Any) -> Manifest:
         kind="library",
         generated=True,
         sources=tuple(map(str, spec.sources)),
-        include_dirs=_without_supplied(nvcc.include_dirs + cxx.include_dirs),
-        system_include_dirs=_without_supplied(nvcc.system_include_dirs + cxx.system_include_dirs),
+        include_dirs=without_supplied(nvcc.include_dirs + cxx.include_dirs),
+        system_include_dirs=without_supplied(nvcc.system_include_dirs + cxx.system_include_dirs),
         flags=nvcc.flags,
         cxx_flags=cxx.flags if has_cxx else (),
         source_flags={source: own.flags for source, own in special.items()},
-        link_flags=tuple(flag for flag in link if not _is_toolkit_libraries(flag)),
+        link_flags=tuple(flag for flag in link if not is_toolkit_libraries(flag)),
         archs=nvcc.archs,
-    )
-
-
-@functools.cache
-def _supplied_folders() -> set[str]:
-    libinfo = sys.modules["tvm_ffi"].libinfo
-    tvm_ffi = libinfo.find_include_path(), libinfo.find_dlpack_include_path()
-    return {"/usr/include", sysconfig.get_path("include"), *tvm_ffi}
-
-
-def _without_supplied(folders: Iterable[str]) -> tuple[str, ...]:
-    """Drop the folders that the farm supplies: the system's, CUDA's, Python's and tvm-ffi's."""
-    return tuple(
-        folder
-        for folder in dict.fromkeys(folders)
-        if folder not in _supplied_folders()
-        and not folder.startswith(_TOOLKIT)
-        and not os.path.exists(f"{folder}/cuda_runtime.h")
-    )
-
-
-def _is_toolkit_libraries(flag: str) -> bool:
-    """Return True for a -L of CUDA's libraries, as often set in FLASHINFER_EXTRA_LDFLAGS."""
-    return flag.startswith("-L") and (
-        _TOOLKIT in flag
-        or any(os.path.exists(f"{flag[2:]}/{name}") for name in ("libcuda.so", "libcudart.so"))
     )

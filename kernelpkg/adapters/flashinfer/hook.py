@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from kernelpkg import log
-from kernelpkg.adapters.flashinfer import installed, names, own_build
+from kernelpkg.adapters.flashinfer import installed, names
 from kernelpkg.adapters.flashinfer.bypasses import note_bypasses
 from kernelpkg.adapters.flashinfer.describe import describe
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import KernelpkgError, MissError
-from kernelpkg.jit import serve
+from kernelpkg.jit import own_build, serve
 from kernelpkg.jit.adapter import JitAdapter, NotCovered
 from kernelpkg.jit.patching import replace_function
 from kernelpkg.model.arch import Cuda
@@ -36,7 +36,9 @@ ADAPTER = JitAdapter(
     "FlashInfer",
     name_of=lambda spec: names.module_name(spec.name),
     describe=lambda spec, settings: describe(spec, installed.cuda_version(settings.cuda)),
-    has_own_build=own_build.is_up_to_date,
+    has_own_build=lambda spec, sources: own_build.is_up_to_date(
+        spec.jit_library_path, sources, spec.write_ninja
+    ),
     dispatches=lambda spec: hasattr(type(spec), "aot_artifacts"),  # from 0.7
     arch_variable=installed.ARCH_LIST,
     no_jit_variable="FLASHINFER_DISABLE_JIT",

@@ -3,7 +3,7 @@
 import re
 
 from kernelpkg.errors import HostError, InputError
-from kernelpkg.model import codec, limits
+from kernelpkg.jit.adapter import name_below
 from kernelpkg.model.arch import Arch
 
 PREFIX = "flashinfer/"
@@ -31,10 +31,7 @@ def module_name(spec_name: str) -> str:
     for short, (_, pattern) in _SHORT.items():
         if re.fullmatch(pattern, spec_name):
             return PREFIX + short
-    name = PREFIX + re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", spec_name)
-    if name != PREFIX + spec_name or len(name) > limits.NAME_LENGTH:
-        return f"{name[: limits.NAME_LENGTH - 13]}-{codec.digest_of(spec_name)[:12]}"
-    return name
+    return name_below(PREFIX, spec_name)
 
 
 def generator_path(short: str, arch: Arch) -> str:

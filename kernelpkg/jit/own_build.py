@@ -1,9 +1,10 @@
-"""Tell whether FlashInfer has already built a module by itself, from the sources that are here."""
+"""Tell whether a tool has already built a module by itself, from the sources that are here."""
 
 import functools
 import os
 import subprocess
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
 
 from kernelpkg.model import refs
 from kernelpkg.sources.local import Sources
@@ -11,8 +12,10 @@ from kernelpkg.sources.local import Sources
 _STEP = "kernelpkg-step "
 
 
-def is_up_to_date(spec: Any, sources: Sources) -> bool:
-    """Return True if FlashInfer would load its own library without compiling.
+def is_up_to_date(
+    path: Path, sources: Sources, write_ninja: Callable[[], object] = lambda: None
+) -> bool:
+    """Return True if ninja would not rebuild the library at `path`, by the build.ninja there.
 
     ninja goes by modification times, and leaves some headers out. So no file of a package that
     the module could read may have changed since the library was written, by either of its times.
@@ -21,13 +24,13 @@ def is_up_to_date(spec: Any, sources: Sources) -> bool:
     named = (*manifest.sources, *manifest.include_dirs, *manifest.system_include_dirs)
     installed = {sources.locate(ref) for ref in named if refs.split(ref)[0] != refs.OWN}
     try:
-        library = os.stat(spec.jit_library_path)
+        library = os.stat(path)
         for modified, changed in map(_newest_times, installed):
             if modified > library.st_mtime_ns or changed > library.st_ctime_ns:
                 return False
-        spec.write_ninja()
+        write_ninja()
         dry_run = subprocess.run(
-            ["ninja", "-n", "-C", spec.ninja_path.parent],
+            ["ninja", "-n", "-C", path.parent],
             env=os.environ | {"NINJA_STATUS": _STEP},
             capture_output=True,
             check=True,

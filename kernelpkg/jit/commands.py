@@ -1,13 +1,19 @@
-"""Read FlashInfer's compile commands, and separate out what depends on the machine or target."""
+"""Read a tool's compile commands, and separate out what depends on the machine or target."""
 
+import functools
+import os
 import re
 import shlex
+import sys
+import sysconfig
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernelpkg.jit.adapter import NotCovered
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.flags import split_search_dirs, tokenize
+
+TOOLKIT = "$cuda_home"  # stands for the CUDA toolkit's folder
 
 _SEARCH = re.compile(r"(-I|-isystem )(/.*|\$cuda_home.*)")
 _PLAIN = re.compile(r"[\w=,.+-]+")
@@ -20,8 +26,8 @@ class Command(NamedTuple):
     archs: tuple[Arch, ...]
 
 
-def read_command(items: Iterable[str], common: Iterable[str]) -> Command:
-    """Parse the shell text that FlashInfer writes for ninja. `$common_*` stands for `common`."""
+def read_command(items: Iterable[str], common: Iterable[str] = ()) -> Command:
+    """Parse the shell text that a tool writes for ninja. `$common_*` stands for `common`."""
     expanded = (
         each for item in items for each in (common if item.startswith("$common_") else [item])
     )
@@ -49,3 +55,29 @@ def split(items: Iterable[str]) -> list[str]:
             except ValueError as error:
                 raise NotCovered(f"its flag {item!r} cannot be read: {error}") from None
     return words
+
+
+@functools.cache
+def _supplied_folders() -> set[str]:
+    libinfo = sys.modules["tvm_ffi"].libinfo
+    tvm_ffi = libinfo.find_include_path(), libinfo.find_dlpack_include_path()
+    return {"/usr/include", sysconfig.get_path("include"), *tvm_ffi}
+
+
+def without_supplied(folders: Iterable[str]) -> tuple[str, ...]:
+    """Drop the folders that the farm supplies: the system's, CUDA's, Python's and tvm-ffi's."""
+    return tuple(
+        folder
+        for folder in dict.fromkeys(folders)
+        if folder not in _supplied_folders()
+        and not folder.startswith(TOOLKIT)
+        and not os.path.exists(f"{folder}/cuda_runtime.h")
+    )
+
+
+def is_toolkit_libraries(flag: str) -> bool:
+    """Return True for a -L of CUDA's libraries, which the farm supplies."""
+    return flag.startswith("-L") and (
+        TOOLKIT in flag
+        or any(os.path.exists(f"{flag[2:]}/{name}") for name in ("libcuda.so", "libcudart.so"))
+    )

@@ -1,0 +1,164 @@
+"""Real `tvm_ffi.cpp` builds, under `record` and `run`."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelpkg.adapters.tvm_ffi.ninja_file import read_build
+from kernelpkg.jit.adapter import NotCovered
+from tests.caches.kit import new_pod, run
+from tests.support.packages import installed
+from tests.support.program import environment, kernelpkg
+
+INLINE = """
+import pathlib, tvm_ffi.cpp
+module = tvm_ffi.cpp.load_inline(
+    "answer",
+    cuda_sources='''
+        #include <base.h>
+        __global__ void fill(int* out) { *out = BASE; }
+        int answer() { return BASE + sizeof(WORD); }
+    ''',
+    functions="answer",
+    extra_cuda_cflags=["-DWORD='unsigned int'"],
+    extra_include_paths=[str(pathlib.Path(__file__).with_name("include"))],
+)
+print("answer", module.answer())
+"""
+FROM_FILE = """
+import sys, tvm_ffi.cpp
+module = tvm_ffi.cpp.load("plain", cpp_files="plain.cc", extra_ldflags=sys.argv[1:])
+print("answer", module.answer())
+"""
+PLAIN = """
+#include <tvm/ffi/c_api.h>
+extern "C" int __tvm_ffi_answer(void*, const TVMFFIAny*, int, TVMFFIAny* out) {
+  out->type_index = kTVMFFIInt, out->v_int64 = 7;
+  return 0;
+}
+"""
+TOOL = {"TVM_FFI_CUDA_ARCH_LIST": "9.0", "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
+NO_COMPILER = {"PATH": "/nowhere", "CUDA_HOME": None}
+
+
+def outcomes(report):
+    return [(module["name"], module["outcome"]) for module in report["modules"]]
+
+
+@pytest.fixture
+def plain():
+    Path("plain.cc").write_text(PLAIN)
+    return "--", sys.executable, "-c", FROM_FILE
+
+
+def test_an_inline_build_is_served_in_a_pod_with_no_compiler():
+    Path("app/include").mkdir(parents=True)
+    Path("app/main.py").write_text(INLINE)
+    Path("app/include/base.h").write_text("#define BASE 38\n")
+    record = "record", "-o", "recorded", "--", sys.executable, "app/main.py"
+    assert "answer 42" in kernelpkg(*record, env=TOOL).stdout
+    kernelpkg("build", "recorded", "--publish", "registry")
+
+    shutil.move("app", "moved")
+    command = "recorded", "--registry", "registry", "--", sys.executable, "moved/main.py"
+    slim = TOOL | new_pod("pod") | NO_COMPILER
+    report, printed = run(*command, env=slim)
+    assert report["warm"] and "answer 42" in printed
+    assert outcomes(report) == [("tvm-ffi/answer", "served")]
+
+    Path("moved/include/base.h").write_text("#define BASE 39\n")
+    report, printed = run(*command, env=TOOL | new_pod("edited"))
+    assert outcomes(report) == [("tvm-ffi/answer", "compiled")] and "answer 43" in printed
+
+
+def test_a_variable_that_the_farm_would_clear_leaves_the_build_to_tvm_ffi():
+    script = """if True:
+        import tvm_ffi.cpp
+        try:
+            tvm_ffi.cpp.load_inline("flagged", cuda_sources="int answer = ANSWER;")
+        except FileNotFoundError as error:
+            print("it went on to", error.filename)
+    """
+    env = TOOL | NO_COMPILER | {"NVCC_APPEND_FLAGS": "-DANSWER=9"}
+    _, printed = run("--", sys.executable, "-c", script, env=env)
+    assert "NVCC_APPEND_FLAGS is set" in printed and "it went on to ninja" in printed
+
+
+def test_an_edit_is_built_and_recorded_under_another_label(plain):
+    for answer in ("7", "8"):
+        Path("plain.cc").write_text(PLAIN.replace("7", answer))
+        assert f"answer {answer}" in kernelpkg("record", "-o", "recorded", *plain, env=TOOL).stdout
+        kernelpkg("build", "recorded", "--publish", "registry")
+
+
+def test_a_hit_of_tvm_ffis_own_stays_a_hit(plain):
+    subprocess.run(plain[1:], env=environment(TOOL), check=True)
+    report, printed = run(*plain, env=TOOL)
+    assert report["warm"] and "answer 7" in printed
+
+
+def test_what_the_farm_refuses_is_left_to_tvm_ffi(plain):
+    report, printed = run(*plain, "-Wl,-rpath,/opt", env=TOOL)
+    assert not report["warm"] and "answer 7" in printed
+    assert "tvm-ffi/plain is left to tvm-ffi" in printed and "rpath" in printed
+
+    recording = kernelpkg("record", "-o", "recorded", *plain, "-Wl,-rpath,/opt", env=TOOL, code=1)
+    assert "tvm-ffi/plain is not covered" in recording.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("-c $in", "-fnew -c $in", "does not know: compile"),
+        ("link a.o", "embed_cubin a.o", "does not know: embed_cubin"),
+        ("a.cc\n", "a.cc\n  cxxflags = -O0\n", "does not know: compile"),
+        ("-O2", "-O$level", "a variable of ninja's"),
+        ("a.cc", "a.txt", "does not name its language"),
+    ],
+)
+def test_a_build_that_is_not_understood_is_not_covered(old, new, reason):
+    text = (
+        "cxxflags = -O2\nrule compile\n  command = $cxx -MMD -MF $out.d $cxxflags -c $in -o $out\n"
+        "rule link\n  command = $cxx $in $ldflags -o $out\n"
+        "build a.o: compile /x$:y/a.cc\nbuild a.so: link a.o\n"
+    )
+    assert read_build(text).sources == ("/x:y/a.cc",)
+    with pytest.raises(NotCovered, match=reason):
+        read_build(text.replace(old, new))
+
+
+SGLANG = """
+import importlib.util, sys, types
+
+# These import the whole engine. Its JIT needs only their folders, and one function.
+for name in ("sglang", "sglang.kernels"):
+    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+sys.modules["sglang.utils"] = types.SimpleNamespace(is_in_ci=lambda: False)
+from sglang.kernels.jit.utils import load_jit, override_jit_cuda_arch
+
+with override_jit_cuda_arch(9, 0):
+    module = load_jit(
+        "rmsnorm",
+        cuda_files=["elementwise/rmsnorm.cuh"],
+        cuda_wrappers=[("rmsnorm", "RMSNormKernel<1024, true, bf16_t>::run")],
+    )
+print("loaded", callable(module.rmsnorm))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tvm_ffi", ["0.1.9", "0.1.11"])
+def test_a_kernel_of_sglangs_jit_is_served_in_a_pod_with_no_compiler(tvm_ffi):
+    sglang = installed("sglang/site-packages", "--no-deps", "sglang==0.5.17")
+    older = installed(f"tvm-ffi/{tvm_ffi}", "--no-deps", f"apache-tvm-ffi=={tvm_ffi}")
+    env = TOOL | {"PYTHONPATH": f"{sglang}:{older}"}
+    command = "--", sys.executable, "-c", SGLANG
+    kernelpkg("record", "-o", "recorded", *command, env=env)
+    kernelpkg("build", "recorded", "--publish", "registry", env=env)
+    slim = env | new_pod("pod") | NO_COMPILER
+    report, printed = run("recorded", "--registry", "registry", *command, env=slim)
+    assert report["warm"] and "loaded True" in printed
+    assert [outcome for _, outcome in outcomes(report)] == ["served"]
