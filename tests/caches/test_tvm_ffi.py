@@ -74,17 +74,32 @@ def test_an_inline_build_is_served_in_a_pod_with_no_compiler():
     assert outcomes(report) == [("tvm-ffi/answer", "compiled")] and "answer 43" in printed
 
 
-def test_a_variable_that_the_farm_would_clear_leaves_the_build_to_tvm_ffi():
+@pytest.mark.parametrize("variable", ["NVCC_APPEND_FLAGS", "CPATH", "LIBRARY_PATH"])
+def test_a_variable_that_the_farm_would_clear_leaves_the_build_to_tvm_ffi(variable, tmp_path):
     script = """if True:
         import tvm_ffi.cpp
         try:
-            tvm_ffi.cpp.load_inline("flagged", cuda_sources="int answer = ANSWER;")
+            tvm_ffi.cpp.load_inline("flagged", cuda_sources="int x;", extra_ldflags=["-lm"])
         except FileNotFoundError as error:
             print("it went on to", error.filename)
     """
-    env = TOOL | NO_COMPILER | {"NVCC_APPEND_FLAGS": "-DANSWER=9"}
+    env = TOOL | NO_COMPILER | {variable: tmp_path}
     _, printed = run("--", sys.executable, "-c", script, env=env)
-    assert "NVCC_APPEND_FLAGS is set" in printed and "it went on to ninja" in printed
+    assert f"{variable} is set" in printed and "it went on to ninja" in printed
+
+
+def test_each_folder_and_each_reload_has_its_own_static_data():
+    Path("plain.cc").write_text(
+        PLAIN.replace("7", "++calls").replace("extern", "static int calls;\nextern")
+    )
+    script = """if True:
+        import tvm_ffi.cpp
+        def count(folder, **options):
+            module = tvm_ffi.cpp.load("n", cpp_files="plain.cc", build_directory=folder, **options)
+            return module.answer()
+        print("counts", count("a"), count("b"), count("c", keep_module_alive=False), count("a"))
+    """
+    assert "counts 1 1 1 2" in run("--", sys.executable, "-c", script, env=TOOL)[1]
 
 
 def test_an_edit_is_built_and_recorded_under_another_label(plain):
@@ -115,7 +130,11 @@ def test_what_the_farm_refuses_is_left_to_tvm_ffi(plain):
         ("-c $in", "-fnew -c $in", "does not know: compile"),
         ("link a.o", "embed_cubin a.o", "does not know: embed_cubin"),
         ("a.cc\n", "a.cc\n  cxxflags = -O0\n", "does not know: compile"),
-        ("-O2", "-O$level", "a variable of ninja's"),
+        ("-O2", "-O$level", "would expand"),
+        ("-O2", "-DPLACE=$$HOME", "would expand"),
+        ("-O2", "`pkg-config --cflags x`", "would expand"),
+        ("link a.o", "link a.o /x/given.o", "an object file that it does not compile"),
+        ("cxxflags = ", "cxx = g++ -DV=2\ncxxflags = ", "CXX has flags"),
         ("a.cc", "a.txt", "does not name its language"),
     ],
 )

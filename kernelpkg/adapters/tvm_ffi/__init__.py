@@ -1,7 +1,7 @@
 """Serve the libraries of `tvm_ffi.cpp.load` and `load_inline`, under `record` and `run`.
 
 tvm-ffi still writes its sources and its build.ninja. The hook takes over where it would run ninja,
-so it depends on none of tvm-ffi's arguments.
+so it need not follow tvm-ffi's arguments from release to release.
 """
 
 from contextlib import suppress
@@ -29,7 +29,7 @@ def serve_loads(observer: Observer, extension: Any) -> None:
 
 
 def _load(original: Any, /, *args: Any, **options: Any) -> Any:
-    token = _loading.set(True)
+    token = _loading.set(options.get("keep_module_alive", True))  # a bundle is never unloaded
     try:
         return original(*args, **options)
     except _Served as served:

@@ -13,6 +13,7 @@ _COMMANDS = {
     r"\$(?P<flags>\w+) -c \$in -o \$out",
     "link": r"\$cxx \$in \$(?P<flags>\w+) -o \$out",
 }
+_STEP = re.compile(r"^build (.+?): (\w+) (.*)(\n )?", re.M)
 _SUFFIXES = {"compile": (".cc", ".cpp", ".cxx"), "compile_cuda": (".cu",)}
 
 
@@ -34,12 +35,19 @@ def read_build(text: str) -> Build:
     commands = dict(re.findall(r"^rule (\w+)\n(?: .*\n)*?  command = (.*)$", text, re.M))
     sources: list[str] = []
     flags: dict[str, str] = {}
-    for rule, given, has_variables in re.findall(r"^build .+?: (\w+) (.*)(\n )?", text, re.M):
+    objects: set[str] = set()
+    if " -" in variables.get("cxx", ""):
+        raise NotCovered("CXX has flags in it")
+    for output, rule, given, has_variables in _STEP.findall(text):
         match = rule in _COMMANDS and re.fullmatch(_COMMANDS[rule], commands.get(rule, ""))
         if not match or has_variables:
             raise NotCovered(f"its build has a step that kernelpkg does not know: {rule}")
         flags[rule] = _unescaped(variables.get(match["flags"], ""))
-        if rule != "link":
+        if rule == "link":
+            if set(given.split()) != objects:
+                raise NotCovered("it links an object file that it does not compile")
+        else:
+            objects.add(output)
             sources.append(source := _unescaped(given))
             if PurePath(source).suffix not in _SUFFIXES[rule]:
                 raise NotCovered(f"the suffix of {source} does not name its language")
@@ -49,7 +57,7 @@ def read_build(text: str) -> Build:
 
 
 def _unescaped(text: str) -> str:
-    """Return a value of ninja's with `$:` and `$ ` resolved. `commands.split` resolves `$$`."""
-    if "$" in re.sub(r"\$[$: ]", "", text):
-        raise NotCovered(f"{text!r} uses a variable of ninja's")
-    return re.sub(r"(\$\$)|\$([: ])", lambda match: match[1] or match[2], text)
+    """Return a value of ninja's with `$:` and `$ ` resolved."""
+    if re.search(r"\$(?![: ])|`", text):
+        raise NotCovered(f"ninja or the shell would expand {text!r}")
+    return re.sub(r"\$([: ])", r"\1", text)

@@ -1,6 +1,7 @@
 """Describe one of tvm-ffi's builds as a module, and load that module's bundle."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from kernelpkg.runtime.library import load_library
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.local import Sources
 
-_NVCC_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_folders: dict[str, Path] = {}  # by a loaded bundle's digest: the build that it stands for
 
 
 class Spec(NamedTuple):
@@ -47,7 +48,11 @@ def load(folder: Path) -> Any | None:
     spec = Spec(folder.resolve(), (folder / "build.ninja").read_text())
     try:
         entries = Request(_ADAPTER, spec).obtain()
-        return load_library(entries[0]) if entries else None
+        if not entries:  # tvm-ffi has a hit of its own
+            return None
+        if _folders.setdefault(entries[0].bundle.digest, spec.folder) != spec.folder:
+            raise NotCovered("it would share its static data with the same build in another folder")
+        return load_library(entries[0])
     except KernelpkgError as error:
         if journal.is_recording(settings := load_settings()):
             journal.note(settings, journal.Event(spec.name, "not covered", error.message))
@@ -71,8 +76,6 @@ def describe(spec: Spec, settings: Settings) -> Sources:
 def _manifest(spec: Spec, settings: Settings) -> Manifest:
     build = ninja_file.read_build(spec.ninja)
     has_cuda = "compile_cuda" in build.flags
-    if has_cuda and (variable := next(filter(os.environ.get, _NVCC_FLAGS), None)):
-        raise NotCovered(f"{variable} is set, and the farm would build without it")
     cxx, nvcc = (read_command([build.flags.get(rule, "")]) for rule in ("compile", "compile_cuda"))
     searches = {
         (without_supplied(command.include_dirs), without_supplied(command.system_include_dirs))
@@ -86,7 +89,11 @@ def _manifest(spec: Spec, settings: Settings) -> Manifest:
         raise NotCovered("one of its search folders is a relative path")
     supplied = {"-shared", "-ltvm_ffi", "-lcudart", f"-L{Path(find_libtvm_ffi()).parent}"}
     supplied.add(f"-L{Path(build.nvcc).parent.parent / 'lib64'}")
-    link = split([build.flags["link"]])
+    link = [
+        f for f in split([build.flags["link"]]) if not (f in supplied or is_toolkit_libraries(f))
+    ]
+    for variable in _variables_that_matter(has_cuda, has_link_flags=bool(link)):
+        raise NotCovered(f"{variable} is set, and the farm would build without it")
     return Manifest(
         name=spec.name,
         version="0",
@@ -97,9 +104,22 @@ def _manifest(spec: Spec, settings: Settings) -> Manifest:
         system_include_dirs=system_include_dirs,
         flags=nvcc.flags,
         cxx_flags=cxx.flags,
-        link_flags=tuple(f for f in link if f not in supplied and not is_toolkit_libraries(f)),
+        link_flags=tuple(link),
         archs=nvcc.archs if has_cuda else (find_hosts(settings)[0].arch._replace(suffix=""),),
     )
+
+
+def _variables_that_matter(has_cuda: bool, has_link_flags: bool) -> Iterator[str]:
+    """Yield each variable that could change this build. Many images name CUDA's folders in them."""
+
+    def folders(variable: str) -> Iterator[str]:
+        return filter(os.path.isdir, os.environ.get(variable, "").split(":"))
+
+    if has_cuda:
+        yield from filter(os.environ.get, ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"))
+    yield from (name for name in ("CPATH", "CPLUS_INCLUDE_PATH") if without_supplied(folders(name)))
+    if has_link_flags and not all(is_toolkit_libraries(f"-L{f}") for f in folders("LIBRARY_PATH")):
+        yield "LIBRARY_PATH"
 
 
 _ADAPTER = JitAdapter(
