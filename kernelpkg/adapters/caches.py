@@ -1,6 +1,7 @@
 """Every cache that `record` and `run` know. docs/adapters.md says how to add one."""
 
 import os
+from functools import partial
 
 from kernelpkg.adapters import inductor, triton, tvm_ffi, vllm
 from kernelpkg.adapters.defaults import in_home, in_temp, sglang_root
@@ -81,23 +82,24 @@ _OTHERS = (
 )
 
 # These are not recorded. They are watched, so that a start which adds to one is not called warm.
-_UNCOVERED = tuple(
-    CacheAdapter(
-        name, variable, default, within, files="", markers=r".*\.(so|o|cubin)", placement="fixed"
-    )
-    for name, variable, default, within in (
-        ("quack", "QUACK_CACHE_DIR", in_temp("{user}/quack_cache"), ""),
-        (
-            "flash-attention-cute",
-            "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
-            in_temp("{user}/flash_attention_cute_dsl_cache"),
-            "",
-        ),
-        ("sglang-cute", "SGLANG_CACHE_DIR", sglang_root, "cute_aot"),
-        ("sglang-cute-aot", "SGLANG_CUTE_AOT_CACHE_DIR", lambda: "/dev/null", ""),
-        ("sglang-jit", "SGLANG_JIT_CACHE_DIR", in_home(".cache/sglang/jit"), ""),
-        ("torch-extensions", "TORCH_EXTENSIONS_DIR", in_home(".cache/torch_extensions"), ""),
-    )
+_watched = partial(CacheAdapter, files="", markers=r".*\.(so|o|cubin)", placement="fixed")
+_WATCHED = (
+    _watched("quack", "QUACK_CACHE_DIR", in_temp("{user}/quack_cache")),
+    _watched(
+        "flash-attention-cute",
+        "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
+        in_temp("{user}/flash_attention_cute_dsl_cache"),
+    ),
+    _watched("sglang-cute", "SGLANG_CACHE_DIR", sglang_root, within="cute_aot"),
+    _watched("sglang-cute-aot", "SGLANG_CUTE_AOT_CACHE_DIR", lambda: "/dev/null"),
+    _watched("sglang-jit", "SGLANG_JIT_CACHE_DIR", in_home(".cache/sglang/jit")),
+    _watched(
+        "tvm-ffi",
+        "TVM_FFI_CACHE_DIR",
+        in_home(".cache/tvm-ffi"),
+        hooks={"tvm_ffi.cpp.extension": tvm_ffi.serve_loads},
+    ),
+    _watched("torch-extensions", "TORCH_EXTENSIONS_DIR", in_home(".cache/torch_extensions")),
 )
 
 ADAPTERS = (
@@ -105,7 +107,6 @@ ADAPTERS = (
     *inductor.ADAPTERS,
     *triton.ADAPTERS,
     *flashinfer.ADAPTERS,
-    tvm_ffi.ADAPTER,
     *_OTHERS,
-    *_UNCOVERED,
+    *_WATCHED,
 )

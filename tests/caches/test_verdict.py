@@ -187,3 +187,12 @@ with tempfile.TemporaryDirectory(prefix="fleeting") as os.environ["TRITON_CACHE_
 """
     assert "fleeting" in run("--", sys.executable, "-c", script)[0]["unseen"][-1]
     assert "fleeting" in kernelpkg("record", "-o", "o", "--", sys.executable, "-c", script).stderr
+
+
+def test_sglangs_cute_objects_are_told_from_its_other_files():
+    files = "UNSET:.cache/sglang/cute_aot/key/kernel.o", "UNSET:.cache/sglang/jit/key/kernel.so"
+    work = run(*tool(*files))[0]["work"]
+    assert sorted((item["tool"], item["what"]) for item in work) == [
+        ("sglang-cute", "key/kernel.o"),
+        ("sglang-jit", "key/kernel.so"),
+    ]

@@ -9,8 +9,6 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from kernelpkg.adapters.defaults import in_home
-from kernelpkg.capture.adapter import CacheAdapter
 from kernelpkg.startup._kernelpkg.observer import Observer
 
 # `build` and `build_inline` promise a file at a path, so they are left to tvm-ffi.
@@ -56,15 +54,3 @@ def _find_cuda_home(original: Any) -> Any:
         if _loading.get():
             return "/usr/local/cuda"
         raise
-
-
-# Its folder is not recorded. It is watched, so that a start which builds there is not called warm.
-ADAPTER = CacheAdapter(
-    "tvm-ffi",
-    "TVM_FFI_CACHE_DIR",
-    in_home(".cache/tvm-ffi"),
-    files="",
-    markers=r".*\.(so|o|cubin)",
-    placement="fixed",
-    hooks={"tvm_ffi.cpp.extension": serve_loads},
-)
