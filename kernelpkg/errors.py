@@ -1,16 +1,22 @@
 """The errors that kernelpkg raises."""
 
+from kernelpkg.text import plain, without_credentials
+
 
 class KernelpkgError(Exception):
-    """The base of all of kernelpkg's errors. `message` is the cause, and `hint` the remedy."""
+    """The base of all of kernelpkg's errors. `message` is the cause, and `hint` the remedy.
+
+    Neither holds a URL's password, even where it quotes what the user typed.
+    """
 
     def __init__(self, message: str, hint: str = "") -> None:
+        message, hint = without_credentials(message), without_credentials(hint)
         super().__init__(message, hint)
         self.message = message
         self.hint = hint
 
     def __str__(self) -> str:
-        return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
+        return plain(f"{self.message}\nhint: {self.hint}" if self.hint else self.message)
 
 
 class InputError(KernelpkgError, ValueError):

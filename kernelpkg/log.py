@@ -2,6 +2,8 @@
 
 import sys
 
+from kernelpkg.text import plain, without_credentials
+
 _said: set[str] = set()
 
 
@@ -28,4 +30,5 @@ def warn_once(message: str) -> None:
 def _log(level: int, message: str, *values: object) -> None:
     import logging
 
-    logging.getLogger("kernelpkg").log(level, message, *values)
+    if (logger := logging.getLogger("kernelpkg")).isEnabledFor(level):
+        logger.log(level, plain(without_credentials(message % values if values else message)))

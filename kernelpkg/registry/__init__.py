@@ -1,5 +1,7 @@
 """Registries: static files in a folder, on HTTP(S), on the Hugging Face Hub or on S3."""
 
+import os
+import re
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -18,10 +20,10 @@ def open_registry(url: str, settings: Settings) -> Registry:
 def _open_store(url: str, settings: Settings) -> Store:
     scheme, is_url, rest = url.partition("://")
     if not is_url:
-        return FolderStore(Path(url).expanduser().absolute(), settings.timeout)
+        return _open_folder(Path(os.path.expanduser(url)), settings)
     match scheme.lower():
         case "file":
-            return FolderStore(Path(unquote(rest)).absolute(), settings.timeout)
+            return _open_folder(Path(unquote(rest)), settings)
         case "http" | "https":
             from kernelpkg.registry.http import HttpStore
 
@@ -38,3 +40,15 @@ def _open_store(url: str, settings: Settings) -> Store:
         f"unknown kind of registry: {redact(url)}",
         "give a folder, https://HOST/PATH, hf://ORG/REPO or s3://BUCKET/PREFIX",
     )
+
+
+def _open_folder(path: Path, settings: Settings) -> Store:
+    """Open a folder, unless it is missing and looks like USER:PASSWORD@HOST, from a mistyped URL."""
+    path = path.absolute()
+    existing = next(filter(os.path.exists, (path, *path.parents)))
+    if re.search(":.*@", str(path.relative_to(existing))):
+        raise InputError(
+            "a registry is not a folder, and looks like a URL with a password",
+            "start the URL with https://; if it is meant to be a folder, create it first",
+        )
+    return FolderStore(path, settings.timeout)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from kernelpkg import writable
 from kernelpkg.errors import RegistryError
 from kernelpkg.files import make_folder, replacing, unique_name, write_atomically, writing_to
 from kernelpkg.registry.store import CHUNK, Chunks, NoRegistryError, NotFoundError
@@ -33,6 +34,10 @@ class FolderStore:
                 raise NoRegistryError("there is no such folder", "check the path") from None
             kind = NotFoundError if isinstance(error, FileNotFoundError) else RegistryError
             raise kind(f"cannot read {path}: {error.strerror}") from None
+
+    def check_writable(self) -> None:
+        for folder in (self._root, self._root / "index", self._root / "blobs"):
+            writable.check_folder(folder)
 
     def put(self, files: Mapping[str, Path]) -> None:
         with writing_to(self._root):

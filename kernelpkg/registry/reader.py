@@ -4,6 +4,7 @@ import hashlib
 import io
 import operator
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -16,7 +17,13 @@ from kernelpkg.model.bundle import Bundle, parse_bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.index import Blob, Index, Listing
 from kernelpkg.registry import blobs, retry, store, trust
-from kernelpkg.registry.store import NotFoundError, Store, TransientError
+from kernelpkg.registry.store import (
+    ForbiddenError,
+    NotFoundError,
+    RetryableError,
+    Store,
+    TransientError,
+)
 from kernelpkg.registry.trust import Envelope
 from kernelpkg.settings import Settings
 
@@ -24,6 +31,7 @@ Progress = Callable[[int], None]  # is told of each number of bytes received
 Track = Callable[[str, int], Progress]  # starts to show a transfer, given its label and size
 
 _RECORD_MIB = limits.RECORD_BYTES // limits.MIB
+_OUTAGE_SECONDS = 60  # for which a registry that has used up its retries is not asked
 _DAMAGED = "the registry or a proxy is at fault: publish again, or use another registry"
 
 
@@ -34,7 +42,9 @@ class Registry:
         self.url = files.url
         self.settings = settings
         self._records: dict[str, Bundle] = {}
-        self._outage: TransientError | None = None
+        self._outage = TransientError("")
+        self._outage_ends = 0.0
+        self._retried: type[RetryableError] = RetryableError
 
     def index(self, name: str) -> Index | None:
         """Return a module's trusted index, or None if the module is not published."""
@@ -85,6 +95,10 @@ class Registry:
             with self.in_use():
                 raise FormatError(f"the index of {name} misdescribes {listing.digest[:12]}")
         return bundle
+
+    def remember(self, bundle: Bundle) -> None:
+        """Let `record` return this bundle without a request, even before it is uploaded."""
+        self._records[bundle.digest] = bundle
 
     def holds(self, listing: Listing) -> bool:
         """Return True if a bundle's blobs are intact. A remote blob is checked only by length."""
@@ -137,27 +151,30 @@ class Registry:
 
         with self.in_use():
             try:
-                data = retry.retrying(attempt, self.settings.timeout)
+                data = retry.retrying(attempt, self.settings.timeout, self._retried)
             except NotFoundError:
                 return None
+            except ForbiddenError:
+                self._retried = TransientError  # it may say so of each module that it lacks
+                raise
             if path != store.PAGE and data[:200].lstrip().startswith(b"<"):
                 raise FormatError(f"{path} is an HTML page", "it may be a login: check credentials")
             return data
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Name this registry in the block's errors. Fail at once if it has used up its retries."""
+        """Name this registry in the block's errors. Fail at once if it has just been down."""
         try:
             if self.store.remote and self.settings.offline:
                 raise RegistryError("KERNELPKG_OFFLINE is set", "unset it, or use a local folder")
-            if self._outage:
-                raise RegistryError(self._outage.message, self._outage.hint)
+            if time.monotonic() < self._outage_ends:
+                raise TransientError(self._outage.message, self._outage.hint)
             yield
         except (RegistryError, FormatError) as error:
             if isinstance(error, RegistryError) and error.registry == self.url:
                 raise
-            if isinstance(error, TransientError):
-                self._outage = error
+            if isinstance(error, TransientError) and (now := time.monotonic()) > self._outage_ends:
+                self._outage, self._outage_ends = error, now + _OUTAGE_SECONDS
             kind = type(error) if isinstance(error, RegistryError) else RegistryError
             named = kind(f"registry {self.url}: {error.message}", error.hint or _DAMAGED)
             named.registry = self.url

@@ -1,4 +1,7 @@
-"""Retries, resumed downloads and a minimum speed. `patience` is KERNELPKG_TIMEOUT."""
+"""Retries, resumed downloads and a minimum speed, for every kind of store.
+
+`failures.py` decides what is worth a retry. `patience` is KERNELPKG_TIMEOUT.
+"""
 
 import random
 import time
@@ -7,12 +10,13 @@ from contextlib import closing
 from typing import TypeVar
 
 from kernelpkg import log
-from kernelpkg.registry.store import Chunks, Store, TransientError
+from kernelpkg.registry.store import Chunks, RetryableError, Store, TransientError
 
 T = TypeVar("T")
 
 _TRIES = 4  # in a row, without gaining a byte
 _RESUMES = 100
+_NOTICEABLE = 2  # seconds of waiting, beyond which the user is told
 _SLOWEST = 1024  # bytes a second, over a span of the time-out
 
 
@@ -21,22 +25,26 @@ class Backoff:
         self._failures = 0
         self._deadline = time.monotonic() + 2 * patience
 
-    def pause(self, error: TransientError) -> None:
+    def pause(self, error: RetryableError) -> None:
         """Sleep before the next try, or raise `error` if no try is left."""
         self._failures += 1
-        delay = max(error.retry_after, 0.1 * 2**self._failures * random.uniform(0.75, 1.25))
+        # Added to the server's own wait, so that clients do not all come back at the same moment.
+        delay = error.retry_after + 0.1 * 2**self._failures * random.uniform(0.75, 1.25)
         if self._failures == _TRIES or time.monotonic() + delay > self._deadline:
             raise error
-        log.debug("%s; trying again in %.1f s", error.message, delay)
+        say = log.info if delay > _NOTICEABLE else log.debug
+        say(f"{error.message}; trying again in {delay:.1f} s")
         time.sleep(delay)
 
 
-def retrying(call: Callable[[], T], patience: float) -> T:
+def retrying(
+    call: Callable[[], T], patience: float, on: type[RetryableError] = RetryableError
+) -> T:
     backoff = Backoff(patience)
     while True:
         try:
             return call()
-        except TransientError as error:
+        except on as error:
             backoff.pause(error)
 
 
@@ -51,7 +59,7 @@ def resuming(store: Store, path: str, start: int, patience: float) -> Chunks:
                 start += len(chunk)
                 yield chunk
             return
-        except TransientError as error:
+        except RetryableError as error:
             if start > began and resumes < _RESUMES and not isinstance(error, _TooSlowError):
                 resumes += 1
                 backoff = Backoff(patience)

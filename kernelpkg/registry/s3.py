@@ -1,29 +1,49 @@
 """A registry in an S3 bucket. Credentials, region and endpoint come from the usual AWS settings."""
 
+import base64
 import functools
+import hashlib
+import io
 import mimetypes
+import os
+import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import urllib3
+
 from kernelpkg.errors import HostError, InputError, RegistryError
-from kernelpkg.registry.store import Chunks, NotFoundError, TransientError, redact
+from kernelpkg.registry import failures
+from kernelpkg.registry.client import body_of, check_cas, named_cas
+from kernelpkg.registry.store import EMPTY_BLOB, Chunks, NotFoundError, TransientError, redact
 from kernelpkg.settings import Settings
+from kernelpkg.threads import within
 
 try:
     import boto3
+    import botocore.session
     from botocore import exceptions
     from botocore.config import Config
+    from botocore.utils import get_environ_proxies
 except ImportError:
     raise HostError("S3 registries need boto3", "install kernelpkg's s3 extra") from None
 
-_CHUNK = 64 << 10  # small, because the speed is checked only between chunks
 _CREDENTIALS = "check the bucket's name, AWS_ENDPOINT_URL and the AWS credentials"
+# AWS's own clients retry these codes, whatever the status. The first comes with a 400.
+_PASSING = ("RequestTimeout", "SlowDown", "Throttling", "PriorRequestNotComplete")
+_NO_ANSWER = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    urllib3.exceptions.HTTPError,
+    TimeoutError,
+)
 
 
-class _ConflictError(RegistryError):
-    pass
+class _ConflictError(TransientError):
+    """A write's condition does not hold, or another write to that key is in progress."""
 
 
 class S3Store:
@@ -38,75 +58,116 @@ class S3Store:
         self._settings = settings
 
     def read(self, path: str, start: int = 0) -> Chunks:
-        with _translated(path):
-            extra = {"Range": f"bytes={start}-"} if start else {}
-            with closing(self._s3.get_object(**self._at(path), **extra)["Body"]) as body:
-                yield from body.iter_chunks(_CHUNK)
+        extra = {"Range": f"bytes={start}-"} if start else {}
+        with self._translated(path):
+            body = self._ask(self._s3.get_object, path, **extra)["Body"]
+            # The body's own reads wait for a full chunk, which would hide a slow drip.
+            with closing(body._raw_stream) as response:
+                response.enforce_content_length = True
+                yield from body_of(response, start)
+
+    def check_writable(self) -> None:
+        """Write an empty blob, since S3 has no dry run."""
+        self._put(EMPTY_BLOB, io.BytesIO())
 
     def put(self, files: Mapping[str, Path]) -> None:
         for path, source in files.items():
-            with _translated(path), source.open("rb") as body:
-                self._s3.put_object(**self._at(path), Body=body)
+            with source.open("rb") as body:
+                self._put(path, body)
 
     def revision(self, path: str) -> str | None:
         try:
-            with _translated(path):
-                return str(self._s3.head_object(**self._at(path))["ETag"])
+            with self._translated(path):
+                return str(self._ask(self._s3.head_object, path)["ETag"])
         except NotFoundError:
             return None
 
     def swap(self, path: str, data: bytes, revision: str | None) -> bool:
         condition = {"IfMatch": revision} if revision else {"IfNoneMatch": "*"}
+        kind = mimetypes.guess_type(path)[0]
         try:
-            with _translated(path):
-                self._s3.put_object(
-                    **self._at(path),
-                    **condition,
-                    Body=data,
-                    ContentType=mimetypes.guess_type(path)[0],
-                    CacheControl="no-cache",
-                )
-        except _ConflictError:
+            self._put(
+                path, io.BytesIO(data), **condition, ContentType=kind, CacheControl="no-cache"
+            )
+        except (_ConflictError, NotFoundError):  # If-Match gets a 404 once the file is deleted
             return False
         return True
 
-    def _at(self, path: str) -> dict[str, str]:
-        return {"Bucket": self._bucket, "Key": self._prefix + path}
+    def _put(self, path: str, body: io.BytesIO | io.BufferedReader, **extra: object) -> None:
+        """Upload a file with Content-MD5, which Object Lock needs and directory buckets refuse."""
+        if not self._bucket.endswith("--x-s3"):
+            md5 = hashlib.file_digest(body, lambda: hashlib.md5(usedforsecurity=False))
+            extra["ContentMD5"] = base64.b64encode(md5.digest()).decode()
+            body.seek(0)
+        with self._translated(path):
+            self._s3.put_object(Bucket=self._bucket, Key=self._prefix + path, Body=body, **extra)
+
+    def _ask(self, operation: Any, path: str, **extra: str) -> Any:
+        """Return an answer's headers in time. DNS and slow headers escape a socket's time-out."""
+        call = functools.partial(operation, Bucket=self._bucket, Key=self._prefix + path, **extra)
+        return within(self._settings.timeout, call)
 
     @functools.cached_property
     def _s3(self) -> Any:
         """Make the client on first use, because finding credentials can open a socket."""
-        settings = self._settings
+        settings, core = self._settings, botocore.session.get_session()
         config = Config(
             connect_timeout=settings.timeout,
             read_timeout=settings.timeout,
             retries={"total_max_attempts": 1},  # the caller retries, as for every other kind
             max_pool_connections=32,
+            # Otherwise an upload is sent in chunks with a trailer, which many other stores refuse.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
         )
-        verify = settings.ca_bundle and str(settings.ca_bundle)
-        return boto3.session.Session().client("s3", config=config, verify=verify)
+        cas = settings.ca_bundle or core.get_config_variable("ca_bundle") or named_cas(settings)
+        client = boto3.session.Session(botocore_session=core).client(
+            "s3",
+            config=config,
+            # boto3 alone trusts only certifi's CAs, and ignores this variable of the other SDKs.
+            verify=str(cas) if cas else ssl.get_default_verify_paths().cafile,
+            region_name=os.environ.get("AWS_DEFAULT_REGION")
+            or os.environ.get("AWS_REGION")
+            or None,
+        )
+        check_cas(client.meta.endpoint_url, cas)
+        return client
+
+    @contextmanager
+    def _translated(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.ClientError as error:
+            raise _refusal(error.response, path) from None
+        except _NO_ANSWER as error:
+            raise self._no_answer(error) from None
+        except (exceptions.BotoCoreError, ValueError) as error:
+            # This one quotes the URL, perhaps with a password that is not encoded.
+            is_url = "://" in str(error) or "endpoint" in str(error).lower()
+            reason = f"boto3 refuses a URL: {type(error).__name__}" if is_url else str(error)
+            raise RegistryError(reason, _CREDENTIALS) from None
+
+    def _no_answer(self, error: Exception) -> RegistryError:
+        # With no client, it was a source of credentials that did not answer.
+        url = self._s3.meta.endpoint_url if "_s3" in vars(self) else "https://sts.amazonaws.com"
+        if failures.is_socks(failures.proxy_for(url)):
+            what = "cannot reach S3, whose client cannot use the SOCKS proxy"
+            return failures.no_answer(error, what, None, "set HTTPS_PROXY to an HTTP proxy")
+        proxies = {k: v for k, v in get_environ_proxies(url).items() if k != "all"}
+        proxy = failures.proxy_for(url, proxies)
+        return failures.no_answer(error, "cannot reach S3", proxy, _CREDENTIALS)
 
 
-@contextmanager
-def _translated(path: str) -> Iterator[None]:
-    try:
-        yield
-    except exceptions.ClientError as error:
-        code = error.response.get("Error", {}).get("Code")
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        message = f"S3 answers {code} for {path}"
-        if code in ("NoSuchKey", "404"):
-            raise NotFoundError(message) from None
-        if status in (409, 412):
-            raise _ConflictError(message) from None
-        if status == 429 or status >= 500:
-            raise TransientError(message, "try again later") from None
-        raise RegistryError(message, _CREDENTIALS) from None
-    except (
-        exceptions.ConnectionError,
-        exceptions.HTTPClientError,
-        exceptions.IncompleteReadError,
-    ) as error:
-        raise TransientError(f"cannot reach S3: {type(error).__name__}", _CREDENTIALS) from None
-    except (exceptions.BotoCoreError, ValueError) as error:
-        raise RegistryError(str(error), _CREDENTIALS) from None
+def _refusal(response: Mapping[str, Any], path: str) -> RegistryError:
+    code, details = response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {})
+    status, message = details.get("HTTPStatusCode", 0), f"S3 answers {code} for {path}"
+    if code in ("NoSuchKey", "404"):
+        return NotFoundError(message)
+    if status in (409, 412):
+        return _ConflictError(message, "try again")
+    if status == 501:
+        return RegistryError(message, "publishing needs a store with conditional writes (If-Match)")
+    if status == 404:
+        return RegistryError(message, _CREDENTIALS)
+    status = 503 if code in _PASSING else status
+    return failures.refusal(status, details.get("HTTPHeaders", {}), message, _CREDENTIALS)

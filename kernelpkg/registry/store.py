@@ -3,14 +3,17 @@
 import re
 from collections.abc import Generator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
+from urllib.parse import SplitResult, urlsplit
 
 from kernelpkg.errors import RegistryError
+from kernelpkg.model.codec import sha256
 from kernelpkg.model.index import Blob
 from kernelpkg.model.names import slug
 
 CATALOG = "catalog.json"
 PAGE = "index.html"
+EMPTY_BLOB = f"blobs/{sha256(b'')[:2]}/{sha256(b'')}.zst"  # in no index; a test of write access
 CHUNK = 1 << 20
 
 Chunks = Generator[bytes, None, None]
@@ -24,10 +27,18 @@ class NoRegistryError(RegistryError):
     """The folder or repository does not exist. Publishing makes it."""
 
 
-class TransientError(RegistryError):
+class RetryableError(RegistryError):
     """Trying again may help, but not before `retry_after` seconds."""
 
     retry_after = 0.0
+
+
+class TransientError(RetryableError):
+    """The registry is unreachable or busy. If that lasts, it holds for every file."""
+
+
+class ForbiddenError(RetryableError):
+    """A 403. A CDN may send one in passing, and a bucket sends one for a file that it lacks."""
 
 
 class Store(Protocol):
@@ -36,6 +47,9 @@ class Store(Protocol):
 
     def read(self, path: str, start: int = 0) -> Chunks:
         """Yield a file's bytes from `start` on, as they arrive. Never retry."""
+
+    def check_writable(self) -> None:
+        """Raise if this user cannot publish here."""
 
     def put(self, files: Mapping[str, Path]) -> None:
         """Upload files that are named by their content. Each appears whole or not at all."""
@@ -47,6 +61,14 @@ class Store(Protocol):
         """Replace a file atomically, unless it has changed since `revision`."""
 
 
+@runtime_checkable
+class Repository(Protocol):
+    """A store that counts its commits against a quota. Its revision covers all its files."""
+
+    def commit(self, files: Mapping[str, Path | bytes], revision: str | None) -> bool:
+        """Replace several files at once, unless any file has changed since `revision`."""
+
+
 def index_path(name: str) -> str:
     return f"index/{slug(name)}.json"
 
@@ -55,8 +77,29 @@ def blob_path(blob: Blob) -> str:
     return f"blobs/{blob.sha256[:2]}/{blob.sha256}.zst"
 
 
+def split_url(url: str) -> SplitResult | None:
+    """Return a URL's parts, or None if it is malformed.
+
+    An @ after the host is malformed, except in the value of a query: it may be the end of a
+    password that holds a / ? or #, whose start was taken for the host.
+    """
+    try:
+        parts = urlsplit(url)
+        query = re.sub("=[^&]*", "", parts.query) if parts.path else parts.query
+        is_stray = "@" in parts.path + query + parts.fragment
+        return parts if parts.hostname and parts.port != 0 and not is_stray else None
+    except ValueError:
+        return None
+
+
 def redact(url: str) -> str:
-    """Return a URL without its user, password and query, any of which may be a credential."""
-    if not url.lower().startswith("hf://"):  # there, @ introduces a revision
-        url = re.sub(r"://[^?]*@", "://", url)
-    return url.partition("?")[0].rstrip("/")
+    """Return a URL without its user, password and query, any of which may be a credential.
+
+    Of a malformed URL only the scheme is left, since there is no telling where its password ends.
+    """
+    scheme, is_url, rest = url.partition("://")
+    if not is_url or scheme.lower() == "file" or re.fullmatch(r"(?i:hf)://[\w./-]+/[^:]+", url):
+        return url.rstrip("/")  # in a Hub's URL, @ introduces a revision
+    if not split_url(url):
+        return f"{scheme if scheme.isalnum() else ''}://..."
+    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}".rstrip("/")

@@ -1,0 +1,25 @@
+"""Make text from a registry, a user or another program safe to show."""
+
+import re
+
+# Not printable to Python, but part of ordinary writing: wide and no-break spaces, and joiners.
+_HARMLESS = "\u00a0\u202f\u3000\u200c\u200d"
+
+# What comes before the last @ of a URL: a user or a token, or else a password that may hold a slash.
+_CREDENTIAL = r"://(?:[^/\s:]{0,500}:(?![0-9]+[/,])\S{0,4000}|[^/\s]{1,4000})@"
+
+
+def plain(text: str, keep: str = "\n\t") -> str:
+    r"""Write each control character, except those in `keep`, as an escape such as `\x1b`.
+
+    Such text cannot control a terminal, and can be encoded even if it came from bytes that were
+    not UTF-8.
+    """
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep + _HARMLESS else ascii(c)[1:-1] for c in text)
+
+
+def without_credentials(text: str) -> str:
+    """Replace the user and password of each URL in `text` with asterisks."""
+    return re.sub(_CREDENTIAL, "://***@", text) if "://" in text else text
