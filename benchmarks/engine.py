@@ -1,73 +1,32 @@
-"""Time vLLM from its launch to its first answers: cold, restarted, and in a new pod.
+"""Time an engine from its launch to its first answers: cold, restarted, and in a new pod.
 
-    python -m benchmarks.engine WORK_FOLDER [serve | script]
+    python -m benchmarks.engine WORK_FOLDER [serve | script | sglang]
 
-Needs a GPU, and vLLM in this Python. Goal: a new pod, which downloads from a signed registry, takes
-at most 1.05 times the warm restart. A pod here is an empty home and temporary folder. The cold
-start and the recording take minutes, so a second run in the same folder reuses them.
+Needs a GPU, and vLLM or SGLang in this Python. Goal: a new pod, which downloads from a signed
+registry, takes at most 1.05 times the warm restart. A pod here is an empty home and temporary
+folder. The cold start and the recording take minutes, so a second run in the folder reuses them.
 """
 
 import functools
 import http.server
 import json
 import os
-import socket
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-import urllib.request
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-Tokens = list[list[int]]
-Launch = Callable[..., subprocess.Popen[bytes]]  # starts Python in a pod, with these arguments
-Workload = Callable[[Path, Launch], tuple[float, Tokens]]
+from benchmarks.engine_workloads import LOOPBACK_ONLY, QWEN3_0_6B, WORKLOADS, Workload
 
 RUNS = 3
+BUILD_TOOLS = re.compile(r"gcc|\+\+|clang|nvcc|ptxas|ninja|make|(^|-)(cc|cpp|c89|c99|as|ld)\b")
 KERNELPKG = (sys.executable, "-m", "kernelpkg")
-QWEN3_0_6B = {  # its shape; the weights are random
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "torch_dtype": "bfloat16",
-    "hidden_act": "silu",
-    "num_hidden_layers": 28,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
-    "eos_token_id": 151645,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1000000,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": True,
-}
-OPTIONS = {
-    "load_format": "dummy",
-    "skip_tokenizer_init": True,
-    "attention_backend": "FLASHINFER",
-    "max_model_len": 4096,
-    "max_num_batched_tokens": 16384,  # these two have other defaults in a server and in a script
-    "max_num_seqs": 1024,
-    "gpu_memory_utilization": 0.3,  # with these two, two engines can share the GPU
-    "kv_cache_memory_bytes": 8 << 30,
-}
-LOOPBACK_ONLY = {
-    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or else vLLM asks NVIDIA's server for cubins
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "FLASHINFER_NO_DOWNLOAD": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
 
 
 def in_pod(home: Path) -> dict[str, str]:
@@ -77,47 +36,14 @@ def in_pod(home: Path) -> dict[str, str]:
     return os.environ | LOOPBACK_ONLY | own
 
 
-def complete(port: int, **sampling: float) -> Tokens:
-    """Return eight tokens for a short prompt and for a long one, which are sent in turn."""
-    answers = []
-    for length in (5, 300):
-        body = {"prompt": [*range(100, 100 + length)], "max_tokens": 8, "return_token_ids": True}
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/v1/completions",
-            json.dumps(body | sampling).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with urllib.request.urlopen(request, timeout=900) as response:
-            answers.append(json.load(response)["choices"][0]["token_ids"])
-    return answers
-
-
-def serve(model: Path, launch: Launch) -> tuple[float, Tokens]:
-    """Start the server, and return when it had answered and with what. Stop it with SIGTERM."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    flags = (f"--{k}" if v is True else f"--{k}={v}" for k, v in OPTIONS.items())
-    vllm = "-m", "vllm.entrypoints.cli.main", "serve", model, "--host=127.0.0.1", f"--port={port}"
-    with launch(*vllm, *(flag.replace("_", "-") for flag in flags)) as process:
-        try:
-            while not is_listening(port):
-                if process.poll() is not None:
-                    sys.exit(f"the server exited with {process.returncode}; see its log")
-                time.sleep(0.02)
-            tokens = complete(port, temperature=0)
-            complete(port, top_k=20, top_p=0.9)
-            return time.monotonic(), tokens
-        finally:
-            process.terminate()
-
-
-def script(model: Path, launch: Launch) -> tuple[float, Tokens]:
-    """Run a program that builds an `LLM`, and return when it ended and its tokens."""
-    program = Path(__file__).with_name("engine_script.py").resolve()
-    with tempfile.NamedTemporaryFile() as tokens:
-        if status := launch(program, model, json.dumps(OPTIONS), tokens.name).wait():
-            sys.exit(f"the script exited with {status}; see its log")
-        return time.monotonic(), json.load(tokens)
+def without_compilers(work: Path) -> list[str]:
+    """Return a command's prefix that leaves it every program on PATH but the build tools."""
+    (programs := work / "programs").mkdir(exist_ok=True)
+    for folder in os.get_exec_path():
+        for program in Path(folder).glob("*"):
+            if not (BUILD_TOOLS.search(program.name) or (programs / program.name).is_symlink()):
+                (programs / program.name).symlink_to(program)
+    return ["env", f"PATH={programs}", "CUDA_HOME=/nowhere", "CUDA_PATH=/nowhere"]
 
 
 def start(workload: Workload, work: Path, home: Path, *wrapper: object) -> dict[str, Any]:
@@ -136,11 +62,6 @@ def start(workload: Workload, work: Path, home: Path, *wrapper: object) -> dict[
         result["report"] = json.loads(report.read() or "{}")
     print(home.name, f"{ended - began:.1f} s", result["report"].get("work") or "", flush=True)
     return result
-
-
-def is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def prepare(workload: Workload, work: Path) -> None:
@@ -172,13 +93,17 @@ def main(workload: Workload, work: Path) -> None:
     registry = "--registry", f"http://127.0.0.1:{server.server_port}", "--"
 
     rows = {"cold": [prepared["cold"]], "under record": [prepared["recording"]]}
-    rows |= {"warm restart": [], "new pod": []}
+    pods: dict[str, list[str]] = {"new pod": []}
+    if workload is WORKLOADS["sglang"]:  # vLLM's key has CUDA_HOME in it
+        pods["no compiler"] = without_compilers(work)
+    rows |= {name: [] for name in ("warm restart", *pods)}
     for _ in range(RUNS):
-        home = Path(tempfile.mkdtemp(prefix="pod-", dir=work))
-        rows["new pod"].append(start(workload, work, home, *run, *registry))
+        for name, prefix in pods.items():
+            home = Path(tempfile.mkdtemp(prefix="pod-", dir=work))
+            rows[name].append(start(workload, work, home, *prefix, *run, *registry))
         rows["warm restart"].append(start(workload, work, work / "alone"))
 
-    # vLLM's first restart is slower than its later ones, which would flatter a mean.
+    # An engine's first restart is slower than its later ones, which would flatter a mean.
     medians = {
         name: statistics.median(s["seconds"] for s in starts) for name, starts in rows.items()
     }
@@ -187,10 +112,10 @@ def main(workload: Workload, work: Path) -> None:
         ratio = medians[name] / medians["warm restart"]
         print(f"{name:14}{medians[name]:7.1f} s{ratio:7.2f}   {each}")
     same = all(s["tokens"] == prepared["cold"]["tokens"] for row in rows.values() for s in row)
-    warm = all(s["report"]["warm"] for s in rows["new pod"])
+    warm = all(s["report"]["warm"] for name in pods for s in rows[name])
     print(f"the same tokens in every start: {same}; every new pod was warm: {warm}")
     sys.exit(not (same and warm))
 
 
 if __name__ == "__main__":
-    main(script if sys.argv[2:] == ["script"] else serve, Path(sys.argv[1]).resolve())
+    main(WORKLOADS[sys.argv[2] if sys.argv[2:] else "serve"], Path(sys.argv[1]).resolve())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from build_farm.compile.link import Linked
-from build_farm.compile.packages import package_requirements
+from build_farm.compile.packages import package_requirements, without_libtorch
 from build_farm.compile.signatures import place_kernels
 from build_farm.compile.unit import Code, Scan, Unit
 from build_farm.plan.cell import Cell
@@ -60,7 +60,10 @@ def library_bundle(
     requires = library.requires | package_requirements(
         library, record["inputs"].files, cell.sources
     )
-    if cell.toolchain and cell.toolchain.tvm_ffi:
+    record["inputs"], of_torch = without_libtorch(record["inputs"])
+    requires |= of_torch
+    is_extension = of_torch and not any(name.startswith("TVMFFI") for name in library.undefined)
+    if cell.toolchain and cell.toolchain.tvm_ffi and not is_extension:
         requires["tvm-ffi"] = cell.toolchain.tvm_ffi
     python_readers = (unit for unit, scan in scans.items() if scan.reads_python)
     if not all(map(_has_limited_api, python_readers)):

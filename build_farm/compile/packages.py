@@ -11,9 +11,12 @@ from kernelpkg.host import facts
 from kernelpkg.host.libraries import read_library_file
 from kernelpkg.model import refs
 from kernelpkg.model.elf import Library
+from kernelpkg.model.identity import Inputs
 from kernelpkg.sources.local import Sources
 
 _SHARED = re.compile(r".*\.so(\.\d+)*")
+_LIBTORCH = re.compile(r"\$\{torch\}/lib/lib(torch|c10)\w*\.so")
+_TORCH_BUILD = ("package:torch", "file:torch/version.py")
 _OWN_RULE = "package:apache-tvm-ffi"  # a newer release will do
 _FROM_THE_PROCESS = re.compile(r"TVMFFI|_?Py|cu[A-Z]")
 
@@ -37,6 +40,19 @@ def package_requirements(library: Library, read: Iterable[str], sources: Sources
             required |= _requirement(path, sources)
     required.pop(_OWN_RULE, None)
     return required
+
+
+def without_libtorch(inputs: Inputs) -> tuple[Inputs, dict[str, str]]:
+    """Return `inputs` less torch's libraries, and the requirements that stand for them.
+
+    They are up to a gigabyte, which every hit would hash. torch's version.py names its release,
+    its commit and its CUDA, which decide its ABI.
+    """
+    files = {ref: digest for ref, digest in inputs.files.items() if not _LIBTORCH.fullmatch(ref)}
+    found = {name: value for name in _TORCH_BUILD if (value := facts.lookup(name))}
+    if files == inputs.files or _TORCH_BUILD[-1] not in found:
+        return inputs, {}
+    return inputs._replace(files=files), found
 
 
 def _read(path: str) -> Library | None:

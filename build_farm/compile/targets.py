@@ -83,6 +83,9 @@ def resolve_arch(manifest: Manifest, asked: Arch) -> Arch:
 def best_listed_arch(manifest: Manifest, asked: Arch) -> Arch:
     """Return the best of the manifest's `archs` for `asked`. Raise if none fits."""
     fitting = [a for a in manifest.archs if (a == asked if asked.suffix else a.runs_on(asked))]
+    if not fitting and manifest.any_arch:  # a tool that asks for 9.0a asks for 10.0a too
+        is_specific = all(a.suffix for a in manifest.archs) and asked.capability >= (9, 0)
+        return asked._replace(suffix=asked.suffix or "a") if is_specific else asked
     if not fitting:
         raise UnsupportedArchError(
             f"it is written for {', '.join(map(str, manifest.archs))}, not {asked}",

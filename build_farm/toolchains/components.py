@@ -33,7 +33,7 @@ _OTHERS = {
     ("tvm/", "dlpack/"): "run `pip install apache-tvm-ffi`",
     ("Python.h",): "install Python's headers, which Debian and Ubuntu keep in python3-dev",
     ("cutlass/", "cute/"): "run `pip install nvidia-cutlass`, and add its headers to include_dirs",
-    ("torch/", "ATen/"): "a module cannot use torch's C++ API; take tensors through tvm-ffi",
+    ("torch/", "ATen/"): "take tensors through tvm-ffi, or build it with torch's cpp_extension",
 }
 
 

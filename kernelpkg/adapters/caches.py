@@ -3,7 +3,7 @@
 import os
 from functools import partial
 
-from kernelpkg.adapters import inductor, triton, tvm_ffi, vllm
+from kernelpkg.adapters import inductor, sglang_jit, torch_extensions, triton, tvm_ffi, vllm
 from kernelpkg.adapters.defaults import in_home, in_temp, sglang_root
 from kernelpkg.adapters.flashinfer import caches as flashinfer
 from kernelpkg.capture.adapter import (
@@ -92,14 +92,6 @@ _WATCHED = (
     ),
     _watched("sglang-cute", "SGLANG_CACHE_DIR", sglang_root, within="cute_aot"),
     _watched("sglang-cute-aot", "SGLANG_CUTE_AOT_CACHE_DIR", lambda: "/dev/null"),
-    _watched("sglang-jit", "SGLANG_JIT_CACHE_DIR", in_home(".cache/sglang/jit")),
-    _watched(
-        "tvm-ffi",
-        "TVM_FFI_CACHE_DIR",
-        in_home(".cache/tvm-ffi"),
-        hooks={"tvm_ffi.cpp.extension": tvm_ffi.serve_loads},
-    ),
-    _watched("torch-extensions", "TORCH_EXTENSIONS_DIR", in_home(".cache/torch_extensions")),
 )
 
 ADAPTERS = (
@@ -107,6 +99,9 @@ ADAPTERS = (
     *inductor.ADAPTERS,
     *triton.ADAPTERS,
     *flashinfer.ADAPTERS,
+    sglang_jit.ADAPTER,
+    torch_extensions.ADAPTER,
+    tvm_ffi.ADAPTER,
     *_OTHERS,
     *_WATCHED,
 )

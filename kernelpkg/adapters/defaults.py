@@ -5,6 +5,8 @@ import os
 import tempfile
 from collections.abc import Callable
 
+NO_TOOLKIT = "/usr/local/cuda"  # lets a tool describe a build in a pod that has no toolkit
+
 
 def in_home(path: str) -> Callable[[], str]:
     """Return a function that gives a folder below the home folder."""

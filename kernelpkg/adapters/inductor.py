@@ -6,12 +6,12 @@ compiled with -march=native, and a fleet's CPUs may differ where its GPUs do not
 
 import os
 import struct
-import sys
 from typing import TYPE_CHECKING, Any
 
 from kernelpkg.adapters import triton
 from kernelpkg.adapters.defaults import in_temp
 from kernelpkg.capture.adapter import HOST_CODE, JOURNAL_PREFIX, CacheAdapter, packages
+from kernelpkg.startup._kernelpkg.calls import calling_frame
 
 if TYPE_CHECKING:
     from kernelpkg.startup._kernelpkg.observer import Observer
@@ -79,7 +79,7 @@ def _precompile_if_needed(original: Any, /, *args: Any, **options: Any) -> Any:
 
     Inductor builds that header even on a hit. At 150 MB it is too large to record.
     """
-    source = sys._getframe(2).f_locals.get("main_path", "")
+    source = calling_frame().f_locals.get("main_path", "")
     if source and os.path.exists(f"{os.path.splitext(source)[0]}.so"):
         return None
     return original(*args, **options)

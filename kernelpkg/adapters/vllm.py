@@ -10,7 +10,6 @@ import json
 import os
 import pprint
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +21,7 @@ from kernelpkg.adapters.flashinfer import caches as flashinfer
 from kernelpkg.capture.adapter import HOST_CODE, CacheAdapter, packages
 from kernelpkg.capture.keys import Key, hidden
 from kernelpkg.host.facts import package_folder
+from kernelpkg.startup._kernelpkg.calls import calling_frame
 
 if TYPE_CHECKING:
     from kernelpkg.startup._kernelpkg.observer import Observer
@@ -66,7 +66,7 @@ def take_home_out_of_key(observer: "Observer", envs: Any) -> None:
     def compile_factors(original: Any) -> Any:
         factors = original()
         # Each caller has the config that the key is for, and does not pass it.
-        config = sys._getframe(2).f_locals.get("vllm_config")
+        config = calling_frame().f_locals.get("vllm_config")
         model = str(_part(config, "model_config", "model"))
         if model not in keeps_home:
             keeps_home[model] = _is_compiled_alone(envs.VLLM_CACHE_ROOT, factors, config)

@@ -17,6 +17,7 @@ from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Host, Target
 from kernelpkg.model.identity import recipe_differences, summarise
 from kernelpkg.model.lockfile import Pins
+from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
 from kernelpkg.model.user_toml import suggest
 from kernelpkg.sources.find import Wanted
@@ -104,6 +105,8 @@ def rejection_reason(
             return summarise(recipe_differences(bundle.recipe, sources.recipe)) or "another recipe"
         if differences := sources.differences(bundle.inputs):
             return summarise(differences)
+        if reason := _other_arch(bundle, sources.manifest, host):
+            return reason
     elif reason := _other_package(bundle, host):
         return reason
     if reason := missing_symbols(bundle):
@@ -126,6 +129,17 @@ def missing_symbols(bundle: Bundle) -> str | None:
                 f"needs {', '.join(lacking[:3])} from the CUDA {bundle.target.cuda} runtime, "
                 f"and this host's CUDA runtime, {found[0]}, is older"
             )
+    return None
+
+
+def _other_arch(bundle: Bundle, manifest: Manifest, host: Host) -> str | None:
+    """Return a reason if a tool asked for one arch, and `bundle` was compiled for another.
+
+    The same sources give other code for 9.0 than for 9.0a, and both run on this GPU.
+    """
+    asked = [arch for arch in manifest.archs if manifest.any_arch and arch.runs_on(host.arch)]
+    if asked and bundle.target.arch not in asked:
+        return f"was built for {bundle.target.arch}, and {asked[0]} is asked for"
     return None
 
 

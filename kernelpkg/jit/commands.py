@@ -7,7 +7,7 @@ import shlex
 import sys
 import sysconfig
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelpkg.jit.adapter import NotCovered
 from kernelpkg.model.arch import Arch, parse_arch
@@ -58,10 +58,12 @@ def split(items: Iterable[str]) -> list[str]:
 
 
 @functools.cache
-def _supplied_folders() -> set[str]:
-    libinfo = sys.modules["tvm_ffi"].libinfo
-    tvm_ffi = libinfo.find_include_path(), libinfo.find_dlpack_include_path()
-    return {"/usr/include", sysconfig.get_path("include"), *tvm_ffi}
+def _supplied_folders(tvm_ffi: Any) -> set[str]:
+    python = sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")
+    folders = {"/usr/include", *python}
+    if tvm_ffi:
+        folders |= {tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()}
+    return folders
 
 
 def without_supplied(folders: Iterable[str]) -> tuple[str, ...]:
@@ -69,7 +71,7 @@ def without_supplied(folders: Iterable[str]) -> tuple[str, ...]:
     return tuple(
         folder
         for folder in dict.fromkeys(folders)
-        if folder not in _supplied_folders()
+        if folder not in _supplied_folders(sys.modules.get("tvm_ffi"))
         and not folder.startswith(TOOLKIT)
         and not os.path.exists(f"{folder}/cuda_runtime.h")
     )

@@ -4,6 +4,7 @@ The copy is the module's own root. It has the same layout on every machine: a fo
 the tool's workspace folders, and `outside/` for files from anywhere else.
 """
 
+import functools
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelpkg.files import read_bounded, write_atomically, writing_to
+from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
 from kernelpkg.host.facts import package_folder
 from kernelpkg.jit.adapter import NotCovered
 from kernelpkg.model import codec, refs
@@ -24,6 +25,7 @@ from kernelpkg.sources.includes import quoted_names
 from kernelpkg.sources.local import Sources, bind
 
 _SOURCE = re.compile(r"[^.]+|.*\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hxx|inc|inl|ipp|tcc|def)")
+_ABSOLUTE_INCLUDE = re.compile(rb'^([ \t]*#[ \t]*include[ \t]*)"(/[^"\n\0]+)"', re.M)
 _MOST_ENTRIES = 20_000
 _MOST_BYTES = 256 * MIB
 _REWRITE_SECONDS = 1.0
@@ -56,11 +58,13 @@ class _OwnFiles:
         self._copies, self._workspace, packaged, self._shared_headers = workspace
         self._known = {**packaged, **{folder: name for name, folder in self._workspace.items()}}
         self._files: dict[str, bytes] = {}
-        self._searched: list[str] = []
+        self._searched: list[str] = []  # the module's own folders of `_search_path`
+        self._search_path: list[str] = []
         self._size = 0
 
     def add(self, sources: Iterable[str], searched: Iterable[str]) -> None:
-        self._searched = [f for f in map(os.path.realpath, searched) if self._is_own(f)]
+        self._search_path = list(map(os.path.realpath, searched))
+        self._searched = list(filter(self._is_own, self._search_path))
         files = [file for file in map(os.path.realpath, sources) if self._is_own(file)]
         beside = {p for p in map(os.path.dirname, files) if self._known_ref(p)}
         for folder in dict.fromkeys((*self._searched, *beside)):
@@ -95,7 +99,7 @@ class _OwnFiles:
         The copy is named by its content, so it never changes. A module with no files of its own
         gets an empty folder, so that it has the same roots as its recording.
         """
-        contents = {self._ref(file): data for file, data in self._files.items()}
+        contents = {self._ref(file): self._relocated(file) for file in self._files}
         digests = {ref: codec.sha256(data) for ref, data in contents.items()}
         root = self._copies / codec.digest_of(digests)[:32]
         with writing_to(self._copies):
@@ -105,6 +109,28 @@ class _OwnFiles:
                 if hash_source(str(root / ref)) != digests[ref]:
                     write_atomically(root / ref, data)
         return {refs.OWN: str(root)}
+
+    def _relocated(self, file: str) -> bytes:
+        """Return a file's content, with no install path in its #include lines.
+
+        SGLang's sources name its headers by absolute path. Each becomes a path that starts at a
+        search folder in the same package, if no other file would be found by it.
+        """
+
+        def relative(match: re.Match[bytes]) -> bytes:
+            header = os.fsdecode(match[2])
+            if self._is_own(header) or os.path.realpath(header) != header:
+                return match[0]
+            package = refs.split(self._ref(header))[0]
+            for start in self._search_path:
+                if not self._is_own(start) and refs.split(self._ref(start))[0] == package:
+                    name = os.path.relpath(header, start)
+                    tried = (f"{at}/{name}" for at in (os.path.dirname(file), *self._search_path))
+                    if os.path.realpath(next(filter(os.path.isfile, tried), "")) == header:
+                        return b'%s"%s"' % (match[1], os.fsencode(name))
+            return match[0]
+
+        return _ABSOLUTE_INCLUDE.sub(relative, self._files[file])
 
     def _ref(self, path: str) -> str:
         if ref := self._known_ref(path):
@@ -136,12 +162,22 @@ def _below(path: str, known: Mapping[str, str]) -> str | None:
 
 def _in_package(path: str) -> str | None:
     """Return the ref of a file in another installed package, such as NVSHMEM, or None."""
-    if "-packages/" in path:
-        for site in map(os.path.realpath, sys.path):
-            name, slash, rest = path.removeprefix(f"{site}/").partition("/")
-            if name.isidentifier() and package_folder(name) == f"{site}/{name}":
-                return f"${{{name}}}{slash}{rest}"
+    for site in _sites(tuple(sys.path)):
+        name, slash, rest = path.removeprefix(f"{site}/").partition("/")
+        if name.isidentifier() and package_folder(name) == f"{site}/{name}":
+            return f"${{{name}}}{slash}{rest}"
     return None
+
+
+@functools.cache
+def _sites(search_path: tuple[str, ...]) -> list[str]:
+    """Return the folders that pip has installed into. A program's own folder is not one."""
+    return [
+        folder
+        for folder in map(os.path.realpath, search_path)
+        if "-packages/" in f"{folder}/"
+        or any(n.endswith(".dist-info") for n in list_folder(folder))
+    ]
 
 
 def _sources_in(top: str) -> Iterator[str]:

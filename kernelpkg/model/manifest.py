@@ -19,7 +19,7 @@ _COMPILED = {"include_dirs", "system_include_dirs", "flags", "source_flags", "pa
 _EVERY_KIND = {"name", "version", "kind", "sources", "archs", "generated"}
 _KEYS = {
     "cubin": _EVERY_KIND | _COMPILED | {"kernels"},
-    "library": _EVERY_KIND | _COMPILED | {"cxx_flags", "link_flags", "embedded_cubins"},
+    "library": _EVERY_KIND | _COMPILED | {"cxx_flags", "link_flags", "embedded_cubins", "any_arch"},
     "files": _EVERY_KIND | {"requires"},
 }
 KINDS = tuple(_KEYS)
@@ -45,6 +45,7 @@ class Manifest(NamedTuple):
     embedded_cubins: Mapping[str, str] = MappingProxyType({})
     kernels: Mapping[str, Signature] = MappingProxyType({})
     requires: Mapping[str, str] = MappingProxyType({})
+    any_arch: bool = False  # though generated, it can be built for other archs than `archs`
 
     def rewrite(self, path: Callable[[str], str], flag: Callable[[str], str]) -> "Manifest":
         """Return a copy with `path` applied to every path, and `flag` to every flag."""
@@ -115,6 +116,7 @@ def parse_manifest(table: Table) -> Manifest:
         embedded_cubins=strings("embedded_cubins"),
         kernels={check_kernel_name(k): _signature(k, v) for k, v in subtable("kernels").items()},
         requires=strings("requires"),
+        any_arch=user_toml.boolean_of(table.get("any_arch", False), "any_arch"),
     )
 
 

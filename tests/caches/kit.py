@@ -26,6 +26,7 @@ for argument in sys.argv[1:]:
 GEMM = "DG_JIT_CACHE_DIR:cache/kernel.gemm.1/kernel.cubin"
 OTHER_GEMM = "DG_JIT_CACHE_DIR:cache/kernel.gemm.2/kernel.cubin"
 TUNED = "FLASHINFER_AUTOTUNE_CACHE_DIR:v2/e/entries/op.json"
+NO_COMPILER = {"PATH": "/nowhere", "CUDA_HOME": None}
 
 
 def tool(*arguments):
@@ -41,6 +42,10 @@ def run(*arguments, **options):
     """The report, and what the command printed."""
     result = kernelpkg("run", "--json", *arguments, **options)
     return json.loads(result.stdout), result.stderr
+
+
+def outcomes(report):
+    return [(module["name"], module["outcome"]) for module in report["modules"]]
 
 
 def manifest(name):

@@ -1,7 +1,8 @@
-"""A stand-in for the cache of sgl-deep-gemm 0.2.5, after its `deep_jit/cache/disk.hpp`."""
+"""DeepGEMM: the installed one on a GPU, and a stand-in for the cache of sgl-deep-gemm 0.2.5."""
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,28 @@ def test_an_entry_keeps_its_marker_and_a_hit_that_touches_it_is_warm(env, folder
 def test_its_own_folder_is_still_a_hit(env):
     assert finish(start(*COMMAND[2:], env=env)).stdout == "compiled\n"
     assert kernelpkg("run", "--require-warm", *COMMAND, env=env).stdout == "hit\n"
+
+
+PRODUCT = """
+import deep_gemm, torch
+torch.manual_seed(0)
+a, b = (torch.randn(rows, 512, device="cuda").to(torch.float8_e4m3fn) for rows in (128, 256))
+product = torch.empty(128, 256, device="cuda", dtype=torch.bfloat16)
+scales = torch.ones(128, 4, device="cuda"), torch.ones(2, 4, device="cuda")
+deep_gemm.fp8_gemm_nt((a, scales[0]), (b, scales[1]), product)
+torch.testing.assert_close(product.float(), a.float() @ b.float().T, rtol=0.02, atol=0.2)
+print("the product is right")
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not find_spec("deep_gemm"), reason="needs DeepGEMM")
+def test_a_real_product_is_recorded_and_then_computed_with_no_compile():
+    command = "--", sys.executable, "-c", PRODUCT
+    assert "the product is right" in kernelpkg("record", "-o", "recorded", *command).stdout
+    kernelpkg("build", "recorded", "--publish", "registry")
+    report, printed = run("recorded", "--registry", "registry", *command, env=new_pod("pod"))
+    assert report["warm"] and "the product is right" in printed
+    (usage,) = (usage for usage in report["caches"] if usage["name"] == "deepgemm")
+    assert usage["seeded"] and not usage["added"]
+    assert not run(*command, env=new_pod("cold"))[0]["warm"]

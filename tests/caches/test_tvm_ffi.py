@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelpkg.adapters.tvm_ffi.ninja_file import read_build
 from kernelpkg.jit.adapter import NotCovered
-from tests.caches.kit import new_pod, run
-from tests.support.packages import installed
+from kernelpkg.jit.ninja_file import read_build
+from tests.caches.kit import NO_COMPILER, new_pod, outcomes, run
 from tests.support.program import environment, kernelpkg
 
 INLINE = """
@@ -41,11 +40,6 @@ extern "C" int __tvm_ffi_answer(void*, const TVMFFIAny*, int, TVMFFIAny* out) {
 }
 """
 TOOL = {"TVM_FFI_CUDA_ARCH_LIST": "9.0", "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
-NO_COMPILER = {"PATH": "/nowhere", "CUDA_HOME": None}
-
-
-def outcomes(report):
-    return [(module["name"], module["outcome"]) for module in report["modules"]]
 
 
 @pytest.fixture
@@ -147,37 +141,3 @@ def test_a_build_that_is_not_understood_is_not_covered(old, new, reason):
     assert read_build(text).sources == ("/x:y/a.cc",)
     with pytest.raises(NotCovered, match=reason):
         read_build(text.replace(old, new))
-
-
-SGLANG = """
-import importlib.util, sys, types
-
-# These import the whole engine. Its JIT needs only their folders, and one function.
-for name in ("sglang", "sglang.kernels"):
-    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
-sys.modules["sglang.utils"] = types.SimpleNamespace(is_in_ci=lambda: False)
-from sglang.kernels.jit.utils import load_jit, override_jit_cuda_arch
-
-with override_jit_cuda_arch(9, 0):
-    module = load_jit(
-        "rmsnorm",
-        cuda_files=["elementwise/rmsnorm.cuh"],
-        cuda_wrappers=[("rmsnorm", "RMSNormKernel<1024, true, bf16_t>::run")],
-    )
-print("loaded", callable(module.rmsnorm))
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("tvm_ffi", ["0.1.9", "0.1.11"])
-def test_a_kernel_of_sglangs_jit_is_served_in_a_pod_with_no_compiler(tvm_ffi):
-    sglang = installed("sglang/site-packages", "--no-deps", "sglang==0.5.17")
-    older = installed(f"tvm-ffi/{tvm_ffi}", "--no-deps", f"apache-tvm-ffi=={tvm_ffi}")
-    env = TOOL | {"PYTHONPATH": f"{sglang}:{older}"}
-    command = "--", sys.executable, "-c", SGLANG
-    kernelpkg("record", "-o", "recorded", *command, env=env)
-    kernelpkg("build", "recorded", "--publish", "registry", env=env)
-    slim = env | new_pod("pod") | NO_COMPILER
-    report, printed = run("recorded", "--registry", "registry", *command, env=slim)
-    assert report["warm"] and "loaded True" in printed
-    assert [outcome for _, outcome in outcomes(report)] == ["served"]

@@ -17,8 +17,61 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     def function(*args: Any, **options: Any) -> Any:
         return wrapper(original, *args, **options)
 
+    for attribute in ("cache_clear", "cache_info"):
+        if hasattr(original, attribute):
+            setattr(function, attribute, getattr(original, attribute))
     is_static = isinstance(vars(owner).get(name), staticmethod)
     setattr(owner, name, staticmethod(function) if is_static else function)
+
+
+class Patch:
+    """The wrappers of one hook. If the hook or one of them fails, all of them step aside.
+
+    A release of a tool may rename a function, change its arguments or return something else. The
+    tool must then run as it would alone.
+    """
+
+    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
+        self._on_failure = on_failure
+        self._has_failed = False
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        wrap(owner, name, functools.partial(self._call, wrapper))
+
+    def fail(self, error: Exception) -> None:
+        self._has_failed = True
+        self._on_failure(error)
+
+    def _call(
+        self, wrapper: Callable[..., Any], original: Any, /, *args: Any, **options: Any
+    ) -> Any:
+        if self._has_failed:
+            return original(*args, **options)
+        results, errors = [], []
+
+        def watched(*given: Any, **named: Any) -> Any:
+            try:
+                result = original(*given, **named)
+            except Exception as error:
+                errors.append(error)
+                raise
+            if _are_same((*given, *named.values()), (*args, *options.values())):
+                results.append(result)
+            return result
+
+        try:
+            return wrapper(watched, *args, **options)
+        except Exception as error:
+            if any(error is own for own in errors):
+                raise
+            self.fail(error)
+        finally:
+            errors.clear()  # their tracebacks lead back here, and would keep the arguments alive
+        return results[-1] if results else original(*args, **options)
+
+
+def _are_same(some: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
+    return sorted(map(id, some)) == sorted(map(id, others))
 
 
 def frames() -> Iterator[FrameType]:
@@ -27,3 +80,10 @@ def frames() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def calling_frame() -> FrameType:
+    """Return the frame that called the wrapped function whose wrapper is running."""
+    outer = frames()
+    next(outer), next(outer)
+    return next(frame for frame in outer if frame.f_code.co_filename != __file__)

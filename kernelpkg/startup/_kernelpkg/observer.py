@@ -5,6 +5,7 @@ They talk through the journal:
     plan.json      what to watch; written by `record` or `run`
     observed/PID   a line of JSON for each event
     requests/ID    a folder to seed
+    said-HASH      a warning that one of the processes has printed
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ import os
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
-from .calls import frames, wrap
+from .calls import Patch, frames, wrap
 from .compilers import compile_in
 from .folders import Follower
 from .imports import after_import
@@ -43,13 +45,22 @@ class _Call:
 class Observer:
     """An adapter's hooks are given this, to wrap their tool's functions and to note events."""
 
-    wrap = staticmethod(wrap)
-
     def __init__(self, journal: str, plan: dict[str, Any]) -> None:
         self.folders = Follower(journal, plan)
         self._journal = journal
         self._plan = plan
         self._thread = threading.local()
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Make calls of `owner.name` go to `wrapper(original, *arguments)`, while the hook fits."""
+        self._thread.patches[-1].wrap(owner, name, wrapper)
+
+    def say_once(self, message: str) -> None:
+        """Print a warning, unless a process of this command has printed it already."""
+        with contextlib.suppress(OSError, ValueError):
+            open(f"{self._journal}/said-{zlib.crc32(ascii(message).encode())}", "x").close()
+            text = "".join(c if c.isprintable() else " " for c in message)
+            print(f"kernelpkg: warning: {text}", file=sys.stderr)
 
     def note(self, kind: str, **fields: object) -> None:
         """Append an event to the journal, if the journal is still there."""
@@ -93,7 +104,7 @@ class Observer:
                 else:
                     self.note("hit", tool=tool)
 
-        wrap(owner, name, timed)
+        self.wrap(owner, name, timed)
 
     def miss(self) -> bool:
         """Mark the innermost timed call as a miss. Return False unless it was one that may hit."""
@@ -120,9 +131,26 @@ class Observer:
     def _run_hook(self, module: str, hook: str) -> None:
         adapter, _, function = hook.partition(":")
         try:
-            getattr(importlib.import_module(adapter), function)(self, sys.modules[module])
-        except Exception as error:  # no kernelpkg here, or a release that the hook does not fit
+            install = getattr(importlib.import_module(adapter), function)
+        except Exception as error:  # this Python has no kernelpkg, or is too old for it
             self.note("unhooked", module=module, reason=str(error))
+            return
+        patches: list[Patch] = vars(self._thread).setdefault("patches", [])
+        patches.append(Patch(functools.partial(self._step_aside, module)))
+        try:
+            install(self, sys.modules[module])
+        except Exception as error:
+            patches[-1].fail(error)
+        finally:
+            patches.pop()
+
+    def _step_aside(self, module: str, error: Exception) -> None:
+        self.note("unhooked", module=module, reason=str(error))
+        package = module.partition(".")[0]
+        self.say_once(
+            f"this release of {package} is not understood, so {module} runs as it would alone "
+            f"({type(error).__name__}: {error})"
+        )
 
     def _note_variable(self, original: Any, name: str | bytes, value: str | bytes) -> None:
         """Note a variable that Python sets. It may be a secret, which a recording must not hold."""

@@ -7,9 +7,13 @@ so it need not follow tvm-ffi's arguments from release to release.
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kernelpkg.startup._kernelpkg.observer import Observer
+from kernelpkg.adapters.defaults import NO_TOOLKIT, in_home
+from kernelpkg.capture.adapter import CacheAdapter
+
+if TYPE_CHECKING:
+    from kernelpkg.startup._kernelpkg.observer import Observer
 
 # `build` and `build_inline` promise a file at a path, so they are left to tvm-ffi.
 _loading = ContextVar("loading", default=False)
@@ -19,7 +23,7 @@ class _Served(BaseException):
     """Carries a loaded module from where ninja would run, out of tvm-ffi's functions."""
 
 
-def serve_loads(observer: Observer, extension: Any) -> None:
+def serve_loads(observer: "Observer", extension: Any) -> None:
     observer.wrap(extension, "build_ninja", _build_ninja)
     observer.wrap(extension, "_find_cuda_home", _find_cuda_home)
     for name in ("load", "load_inline"):
@@ -39,9 +43,12 @@ def _load(original: Any, /, *args: Any, **options: Any) -> Any:
 def _build_ninja(original: Any, build_dir: str) -> None:
     if _loading.get():
         with suppress(ImportError):  # this Python may lack kernelpkg's dependencies
-            from kernelpkg.adapters.tvm_ffi.serve import load  # most programs build nothing
+            from kernelpkg.jit.ninja_build import NinjaBuild, load  # most programs build nothing
 
-            if (module := load(Path(build_dir))) is not None:
+            folder = Path(build_dir).resolve()
+            ninja = (folder / "build.ninja").read_text()
+            module = load(NinjaBuild("tvm-ffi", folder, ninja, "TVM_FFI_CUDA_ARCH_LIST"))
+            if module is not None:
                 raise _Served(module)
     original(build_dir)
 
@@ -52,5 +59,16 @@ def _find_cuda_home(original: Any) -> Any:
         return original()
     except RuntimeError:
         if _loading.get():
-            return "/usr/local/cuda"
+            return NO_TOOLKIT
         raise
+
+
+# `record` gives it an empty folder, since SGLang 0.5.17 loads what is there without tvm-ffi.
+ADAPTER = CacheAdapter(
+    "tvm-ffi",
+    "TVM_FFI_CACHE_DIR",
+    in_home(".cache/tvm-ffi"),
+    files="",
+    markers=r".*\.(so|o|cubin)",
+    hooks={"tvm_ffi.cpp.extension": serve_loads},
+)

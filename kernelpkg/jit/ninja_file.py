@@ -1,4 +1,4 @@
-"""Read the build.ninja that tvm-ffi writes. No I/O."""
+"""Read the build.ninja in which tvm-ffi, SGLang or torch describes one library. No I/O."""
 
 import re
 from pathlib import PurePath
@@ -6,21 +6,23 @@ from typing import NamedTuple
 
 from kernelpkg.jit.adapter import NotCovered
 
-# The commands of tvm-ffi 0.1.9 to 0.1.16. With any other, the build might differ from the farm's.
+# The commands that the farm reproduces, with quotes removed. `flags` is the variable of the flags.
+# The variable `more` must be empty.
+_DEPFILE = r"(?:-M?MD -MF|--generate-dependencies-with-compile --dependency-output) \$out\.d"
+_COMPILE = rf" +(?:{_DEPFILE} )?\$(?P<flags>\w+) -c \$in -o \$out(?: \$(?P<more>\w+))?"
 _COMMANDS = {
-    "compile": r"\$cxx -MMD -MF \$out\.d \$(?P<flags>\w+) -c \$in -o \$out",
-    "compile_cuda": r"\$nvcc +--generate-dependencies-with-compile --dependency-output \$out\.d "
-    r"\$(?P<flags>\w+) -c \$in -o \$out",
-    "link": r"\$cxx \$in \$(?P<flags>\w+) -o \$out",
+    "cxx": rf"\$cxx{_COMPILE}",
+    "cuda": rf"\$nvcc{_COMPILE}",
+    "link": r"\$cxx \$in \$(?P<flags>\w+) -o \$out(?P<more>)",
 }
 _STEP = re.compile(r"^build (.+?): (\w+) (.*)(\n )?", re.M)
-_SUFFIXES = {"compile": (".cc", ".cpp", ".cxx"), "compile_cuda": (".cu",)}
+_SUFFIXES = {"cxx": (".cc", ".cpp", ".cxx"), "cuda": (".cu",)}
 
 
 class Build(NamedTuple):
     sources: tuple[str, ...]
-    flags: dict[str, str]  # as shell text, by the name of each rule that is used
-    nvcc: str
+    flags: dict[str, str]  # as shell text, for each of "cxx", "cuda" and "link" that is run
+    nvcc: str  # its path, or empty
 
 
 def library_name(text: str) -> str:
@@ -36,24 +38,32 @@ def read_build(text: str) -> Build:
     sources: list[str] = []
     flags: dict[str, str] = {}
     objects: set[str] = set()
-    if " -" in variables.get("cxx", ""):
-        raise NotCovered("CXX has flags in it")
+    for compiler in ("cxx", "nvcc"):
+        if " -" in variables.get(compiler, ""):
+            raise NotCovered(f"{compiler.upper()} has flags in it")
     for output, rule, given, has_variables in _STEP.findall(text):
-        match = rule in _COMMANDS and re.fullmatch(_COMMANDS[rule], commands.get(rule, ""))
-        if not match or has_variables:
+        kind, match = _recognised(commands.get(rule, "").replace('"', ""))
+        if not match or has_variables or variables.get(match["more"]):
             raise NotCovered(f"its build has a step that kernelpkg does not know: {rule}")
-        flags[rule] = _unescaped(variables.get(match["flags"], ""))
-        if rule == "link":
+        own = _unescaped(variables.get(match["flags"], ""))
+        if flags.setdefault(kind, own) != own:
+            raise NotCovered("its sources have different flags")
+        if kind == "link":
             if set(given.split()) != objects:
                 raise NotCovered("it links an object file that it does not compile")
         else:
             objects.add(output)
             sources.append(source := _unescaped(given))
-            if PurePath(source).suffix not in _SUFFIXES[rule]:
+            if PurePath(source).suffix not in _SUFFIXES[kind]:
                 raise NotCovered(f"the suffix of {source} does not name its language")
     if not sources or "link" not in flags:
         raise NotCovered("its build makes no shared library")
-    return Build(tuple(sources), flags, variables.get("nvcc", ""))
+    return Build(tuple(sources), flags, variables.get("nvcc", "").rpartition("cache ")[2])
+
+
+def _recognised(command: str) -> tuple[str, re.Match[str] | None]:
+    matches = ((kind, re.fullmatch(pattern, command)) for kind, pattern in _COMMANDS.items())
+    return next(((kind, match) for kind, match in matches if match), ("", None))
 
 
 def _unescaped(text: str) -> str:
