@@ -9,13 +9,15 @@ from build_farm.plan.cell import Cell, CellResult
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
+from kernelpkg.errors import KernelpkgError
 from kernelpkg.model import refs
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Target
 from kernelpkg.model.identity import recipe_differences
 from kernelpkg.model.index import Index, Listing
 from kernelpkg.registry import blobs, open_registry
-from kernelpkg.registry.writer import Writer, used_label
+from kernelpkg.registry.batch import open_writer
+from kernelpkg.registry.writer import used_label
 from kernelpkg.settings import Settings
 from kernelpkg.sources.local import Sources
 
@@ -27,7 +29,7 @@ class Publisher:
         self, url: str, settings: Settings, key_files: Sequence[str] = (), dry_run: bool = False
     ) -> None:
         self._registry = open_registry(url, settings)
-        self._writer = Writer(self._registry, key_files)
+        self._writer = open_writer(self._registry, key_files)
         self._cache = Cache(settings)
         self._indexes: dict[str, Index] = {}
         self._updated: set[str] = set()
@@ -69,12 +71,16 @@ class Publisher:
 
     def publish(self, staged: Path, bundle: Bundle, version: str) -> Listing:
         """Upload the bundle's files from `staged`, which is left as it is, and list the bundle."""
-        self._writer.check_label(self._index(bundle.name), version, bundle)
+        self._writer.check_label(self._index(bundle.name).labelled(version), version, bundle)
         with scratch(self._cache) as work:
             listing, files = blobs.pack(staged, bundle, version, work)
             self._writer.upload(files)
         self._list(bundle, listing)
         return listing
+
+    def settle(self) -> dict[str, KernelpkgError]:
+        """Write what was held back for one commit. Return the error of each module that failed."""
+        return self._writer.settle()
 
     def finish(self) -> None:
         if not self._dry_run:
@@ -89,7 +95,7 @@ class Publisher:
     def _list(self, bundle: Bundle, listing: Listing) -> None:
         def add(index: Index) -> Index:
             (version,) = listing.versions
-            self._writer.check_label(index, version, bundle)
+            self._writer.check_label(index.labelled(version), version, bundle)
             yanks = (y.including(bundle) if y.version == version else y for y in index.yanks)
             return index.with_listing(listing)._replace(yanks=tuple(yanks))
 
@@ -118,6 +124,15 @@ class ToRegistry:
         with self._locks[bundle.name]:
             self._publisher.publish(staged, bundle, cell.sources.manifest.version)
         return cell.result("built")._replace(digest=bundle.digest)
+
+    def confirm(self, results: list[CellResult]) -> list[CellResult]:
+        failures = self._publisher.settle()
+        return [
+            result._replace(state="failed", digest=None).with_error(failures[result.name])
+            if result.digest and result.name in failures
+            else result
+            for result in results
+        ]
 
 
 def _source_differences(published: Bundle, sources: Sources, target: Target) -> list[str]:

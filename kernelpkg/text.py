@@ -5,7 +5,7 @@ import re
 # Not printable to Python, but part of ordinary writing: wide and no-break spaces, and joiners.
 _HARMLESS = "\u00a0\u202f\u3000\u200c\u200d"
 
-# What comes before the last @ of a URL: a user or a token, or else a password that may hold a slash.
+# What comes before the last @ of a URL: a user or a token, or a password that may hold a slash.
 _CREDENTIAL = r"://(?:[^/\s:]{0,500}:(?![0-9]+[/,])\S{0,4000}|[^/\s]{1,4000})@"
 
 
@@ -17,7 +17,10 @@ def plain(text: str, keep: str = "\n\t") -> str:
     """
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() or c in keep + _HARMLESS else ascii(c)[1:-1] for c in text)
+    kept = keep + _HARMLESS
+    return "".join(
+        c if c.isprintable() or c in kept else ascii(c)[1:-1].replace(r"\udc", r"\x") for c in text
+    )
 
 
 def without_credentials(text: str) -> str:

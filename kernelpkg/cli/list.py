@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -48,20 +49,31 @@ def _published(settings: Settings) -> Iterator[Json]:
     for url in settings.registry:
         registry = open_registry(url, settings)
         for index in filter(None, in_parallel(registry.index, registry.names(), 8)):
+            yanked = index.yanks_by_sources()
             for listing in index.bundles:
-                yanks = index.yanks_of([listing])
+                yanks = yanked[listing.sources_id]
                 yield _row(index.name, listing, listing.versions, listing.size, registry.url, yanks)
 
 
 def _cached(cache: Cache) -> Iterator[Json]:
+    versions_of = functools.cache(functools.partial(labels.versions_by_digest, cache))
+    yanks_of = functools.cache(functools.partial(_yanks_by_key, cache))
     for layer in cache.layers:
         for name, path in walk_entries(layer):
             with suppress(FormatError):  # `verify` reports these
                 _, bundle, parts = open_entry(path)
-                versions = tuple(labels.versions_by_digest(cache, name).get(bundle.digest, ()))
+                versions = tuple(versions_of(name).get(bundle.digest, ()))
                 size = sum(file.size for file in bundle.files_in(parts).values())
-                yanks = [yank for yank in index_state.yanks(cache, name) if yank.names(bundle)]
+                yanks = [yank for yank in yanks_of(name).get(bundle.key, ()) if yank.names(bundle)]
                 yield _row(name, bundle, versions, size, str(path), yanks)
+
+
+def _yanks_by_key(cache: Cache, name: str) -> dict[str, list[Yank]]:
+    found: dict[str, list[Yank]] = {}
+    for yank in index_state.yanks(cache, name):
+        for sources in yank.sources:
+            found.setdefault(sources.key, []).append(yank)
+    return found
 
 
 def _row(

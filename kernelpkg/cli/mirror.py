@@ -1,3 +1,7 @@
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from operator import attrgetter
+
 import click
 
 from kernelpkg.cache.layers import Cache
@@ -7,9 +11,10 @@ from kernelpkg.cli.output import finish, print_table
 from kernelpkg.cli.progress import transfers
 from kernelpkg.errors import KernelpkgError, MissError
 from kernelpkg.model.codec import Json
+from kernelpkg.model.lockfile import Pin, Pins
 from kernelpkg.registry import open_registry
+from kernelpkg.registry.batch import open_writer
 from kernelpkg.registry.mirror import mirror_module
-from kernelpkg.registry.writer import Writer
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import read_pins
 
@@ -31,26 +36,33 @@ def command(registry: str, to: str, lock: str | None, keys: tuple[str, ...], as_
     """
     settings = load_settings(lock=lock)
     source = open_registry(registry, settings)
-    writer = Writer(open_registry(to, settings), keys)
-    pins = read_pins(settings.lock) if lock else None
-    names = source.names() if pins is None else sorted({pin.name for pin in pins})
-    if not names:
+    writer = open_writer(open_registry(to, settings), keys)
+    pins = _by_name(read_pins(settings.lock) or ()) if lock else dict.fromkeys(source.names())
+    if not pins:
         raise MissError(f"there is nothing to copy from {source.url}", "check the registry's URL")
     writer.prepare()
+    writer.expect(pins)
 
     rows: list[Json] = []
-    errors = []
+    errors: dict[str, KernelpkgError] = {}
     with scratch(Cache(settings)) as work, transfers("copying") as track:
-        for name in names:
+        for name, own in pins.items():
             try:
                 rows += (
                     {"name": name, "target": b.target, "digest": b.digest, "copied": copied}
-                    for b, copied in mirror_module(source, writer, name, pins, work, track)
+                    for b, copied in mirror_module(source, writer, name, own, work, track)
                 )
             except KernelpkgError as error:
-                errors.append(error)
+                errors[name] = error
+    errors |= writer.settle()
+    rows = [row for row in rows if row["name"] not in errors]
     writer.finish()
     state = {True: "copied", False: "present"}
     table = ((r["name"], r["target"], r["digest"][:12], state[r["copied"]]) for r in rows)
     print_table(("module", "target", "bundle", "state"), table)
-    finish({"bundles": rows}, as_json, errors)
+    finish({"bundles": rows}, as_json, errors.values())
+
+
+def _by_name(pins: Iterable[Pin]) -> Mapping[str, Pins]:
+    name = attrgetter("name")
+    return {key: list(group) for key, group in groupby(sorted(pins, key=name), name)}

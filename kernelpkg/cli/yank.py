@@ -9,9 +9,10 @@ from kernelpkg.model.arch import parse_archs
 from kernelpkg.model.names import split_pin
 from kernelpkg.model.yank import Yank
 from kernelpkg.registry import open_registry
+from kernelpkg.registry.batch import open_writer
 from kernelpkg.registry.releases import apply_yank
-from kernelpkg.registry.writer import Writer
 from kernelpkg.settings import load_settings
+from kernelpkg.text import plain
 
 
 @click.command("yank")
@@ -37,10 +38,10 @@ def command(
     if "==" not in release:
         raise InputError(f"{release!r} names no version", "write NAME==VERSION")
     name, version = split_pin(release)
-    yank = Yank(version, parse_archs(archs), reason)
+    yank = Yank(version, parse_archs(archs), plain(reason))
     if archs and not yank.archs:
         raise click.UsageError("--arch is empty. Leave it out to yank every arch.")
-    apply_yank(Writer(open_registry(registry, load_settings()), keys), name, yank, undo)
+    apply_yank(open_writer(open_registry(registry, load_settings()), keys), name, yank, undo)
     log.info(f"{name}: " + (f"version {version} is restored" if undo else str(yank)))
     document = {"name": name, "undone": undo, **yank.to_json()}
     del document["sources"]

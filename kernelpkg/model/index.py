@@ -57,23 +57,43 @@ class Index(NamedTuple):
     def labelled(self, version: str) -> list[Listing]:
         return [listing for listing in self.bundles if version in listing.versions]
 
+    def by_version(self) -> dict[str, list[Listing]]:
+        """Return `labelled` for every version, in one pass."""
+        found: dict[str, list[Listing]] = {}
+        for listing in self.bundles:
+            for version in listing.versions:
+                found.setdefault(version, []).append(listing)
+        return found
+
+    def yanks_by_sources(self) -> dict[str, list[Yank]]:
+        """Return the yanks of each `sources_id`, under any version that those sources have."""
+        labelled = self.by_version()
+        found: dict[str, list[Yank]] = {listing.sources_id: [] for listing in self.bundles}
+        for yank in self.yanks:
+            for sources_id in {listing.sources_id for listing in labelled.get(yank.version, ())}:
+                found[sources_id].append(yank)
+        return found
+
     def yanks_of(self, listings: Iterable[Listing]) -> list[Yank]:
-        """Return the yanks of these bundles' sources, under any version that they have."""
+        """Return the yanks of these bundles' sources. It reads the whole index."""
         ours = {listing.sources_id for listing in listings}
         versions = {v for b in self.bundles if b.sources_id in ours for v in b.versions}
         return [yank for yank in self.yanks if yank.version in versions]
 
-    def with_listing(self, new: Listing) -> "Index":
-        """Add a bundle. If it is listed already, it also keeps its earlier versions."""
+    def with_listing(self, *added: Listing) -> "Index":
+        """Add bundles. One that is listed already also keeps its earlier versions."""
         listings = {listing.digest: listing for listing in self.bundles}
-        old = listings.get(new.digest, new)
-        versions = tuple(dict.fromkeys(old.versions + new.versions))
-        listings[new.digest] = new._replace(versions=versions)
+        for new in added:
+            old = listings.get(new.digest, new)
+            versions = tuple(dict.fromkeys(old.versions + new.versions))
+            listings[new.digest] = new._replace(versions=versions)
         return self._replace(bundles=tuple(listings.values()))
 
-    def with_yank(self, new: Yank) -> "Index":
-        others = (y for y in self.yanks if (y.version, y.archs) != (new.version, new.archs))
-        return self._replace(yanks=(*others, new))
+    def with_yank(self, *added: Yank) -> "Index":
+        """Add yanks, each in place of any for the same version and archs."""
+        replaced = {(yank.version, yank.archs) for yank in added}
+        others = (yank for yank in self.yanks if (yank.version, yank.archs) not in replaced)
+        return self._replace(yanks=(*others, *added))
 
     def without_yank(self, undone: Yank) -> "Index":
         """Take back a version's yanks: all of them, or only for the archs of `undone`."""

@@ -8,6 +8,7 @@ from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json, expect
 from kernelpkg.model.identity import conflicting_files
+from kernelpkg.text import plain
 
 
 class Withdrawn(NamedTuple):
@@ -32,7 +33,12 @@ class Yank(NamedTuple):
     def __str__(self) -> str:
         scope = f" for {', '.join(map(str, self.archs))}" if self.archs else ""
         origin = f" ({self.remembered})" if self.remembered else ""
-        return f"version {self.version} was yanked{scope}: {self.reason}{origin}"
+        return f"version {self.version} was yanked{scope}: {plain(self.reason, keep='')}{origin}"
+
+    @property
+    def fingerprint(self) -> bytes:
+        """A value that is equal for equal yanks, and can be put in a set."""
+        return codec.canonical(self.to_json())
 
     def covers(self, *archs: Arch | None) -> bool:
         """Return True if the yank applies to any of `archs`. Suffixes are ignored."""

@@ -43,7 +43,7 @@ def _open_store(url: str, settings: Settings) -> Store:
 
 
 def _open_folder(path: Path, settings: Settings) -> Store:
-    """Open a folder, unless it is missing and looks like USER:PASSWORD@HOST, from a mistyped URL."""
+    """Open a folder, unless it is missing and looks like a mistyped URL's USER:PASSWORD@HOST."""
     path = path.absolute()
     existing = next(filter(os.path.exists, (path, *path.parents)))
     if re.search(":.*@", str(path.relative_to(existing))):

@@ -72,7 +72,7 @@ def is_socks(proxy: str | None) -> bool:
 def _seconds_to_wait(headers: Mapping[str, str]) -> float:
     """Return the wait that Retry-After asks for, or else the time until a spent quota is renewed.
 
-    The Hub sends `RateLimit: "api";r=REMAINING;t=SECONDS` with every answer, as in the IETF's draft.
+    The Hub sends `RateLimit: "api";r=REMAINING;t=SECONDS` with every answer, after an IETF draft.
     """
     with suppress(KeyError, ValueError, OverflowError, urllib3.exceptions.InvalidHeader):
         return urllib3.Retry().parse_retry_after(headers["retry-after"])

@@ -38,6 +38,8 @@ class FolderStore:
     def check_writable(self) -> None:
         for folder in (self._root, self._root / "index", self._root / "blobs"):
             writable.check_folder(folder)
+        with writing_to(self._root):
+            make_folder(self._root)
 
     def put(self, files: Mapping[str, Path]) -> None:
         with writing_to(self._root):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -116,7 +117,7 @@ class HubStore:
         return token_for(hub.constants.ENDPOINT, self._settings) or hub.get_token()
 
     def _call(self, call: Callable[[hub.HfApi], T], upload: int = 0) -> T:
-        """Return `call(api)` once the repository exists, or give up: the library has no time-out."""
+        """Return `call(api)` once the repository exists, in time: the library has no time-out."""
 
         def in_repository() -> T:
             api = hub.HfApi(library_name="kernelpkg", token=self._token())
@@ -131,7 +132,7 @@ class HubStore:
 
 @contextmanager
 def _configured(settings: Settings) -> Iterator[None]:
-    """Quieten the library, and give it our CAs and no ~/.netrc, whose login would replace the token.
+    """Quieten the library, and give it our CAs and no ~/.netrc, which would replace the token.
 
     Variables are the only way that suits all its releases, and its uploader, which is in Rust.
     """
@@ -142,6 +143,8 @@ def _configured(settings: Settings) -> Iterator[None]:
         check_cas(hub.constants.ENDPOINT, cas)
         openssl = "SSL_CERT_DIR" if os.path.isdir(cas) else "SSL_CERT_FILE"
         variables |= {openssl: cas, "REQUESTS_CA_BUNDLE": cas}
+    elif system := ssl.get_default_verify_paths().cafile:
+        variables["REQUESTS_CA_BUNDLE"] = system  # before 1.0, it trusts only certifi's
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

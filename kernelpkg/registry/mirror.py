@@ -15,7 +15,7 @@ from kernelpkg.threads import in_parallel
 def mirror_module(
     source: Registry, writer: Writer, name: str, pins: Pins, work: Path, track: Track
 ) -> list[tuple[Listing, bool]]:
-    """Copy a module's bundles, or only those pinned. Return each, and whether it was copied."""
+    """Copy a module's bundles, or only those in `pins`. Return each, and whether it was copied."""
     envelope = source.envelope(name)
     theirs = _selection(source, name, envelope, pins)
     current = writer.current(name)
@@ -28,32 +28,43 @@ def mirror_module(
         and bool(envelope.signatures.keys() & current.signatures.keys())
         and theirs.serial > before.serial
     )
+    versions = set(theirs.versions)
 
     def merge(index: Index) -> Index:
         if is_copy:
-            others = (yank for yank in index.yanks if yank.version not in theirs.versions)
-            index = index._replace(yanks=tuple(others))
-        for listing in theirs.bundles:
-            for version in listing.versions:
-                writer.check_label(before, version, source.record(name, listing))
-            index = index.with_listing(listing)
-        for yank in theirs.yanks:
-            index = index if yank in index.yanks else index.with_yank(yank)
-        return index
+            index = index._replace(yanks=tuple(y for y in index.yanks if y.version not in versions))
+        _check_labels(source, writer, theirs, index)
+        known = {yank.fingerprint for yank in index.yanks}
+        yanks = (yank for yank in theirs.yanks if yank.fingerprint not in known)
+        return index.with_listing(*theirs.bundles).with_yank(*yanks)
 
     after = merge(before)  # raises for a version in use, before anything is copied
+    at_source, kept = ({yank.fingerprint for yank in index.yanks} for index in (theirs, after))
     for yank in before.yanks:
-        if yank.version in theirs.versions and yank not in theirs.yanks:
-            fate = "kept, until `kernelpkg yank --undo`" if yank in after.yanks else "dropped"
+        if yank.version in versions and yank.fingerprint not in at_source:
+            fate = "kept, until `kernelpkg yank --undo`" if yank.fingerprint in kept else "dropped"
             log.warn(f"{name}: {yank}; the source has no such yank, and the mirror's is {fate}")
     copied = []
     for listing in theirs.bundles:
         is_there = bool(before.bundles) and writer.registry.holds(listing)
         if not is_there:
+            source.record(name, listing)  # raises if the index misdescribes it
             _copy(source, writer, listing, work, track(f"{name} {listing.target}", listing.size))
         copied.append((listing, not is_there))
     writer.update(name, merge, envelope)
     return copied
+
+
+def _check_labels(source: Registry, writer: Writer, theirs: Index, ours: Index) -> None:
+    """Raise if a bundle that is new to `ours` takes a version that other sources have there."""
+    labelled = ours.by_version()
+    for version, listings in theirs.by_version().items():
+        if present := labelled.get(version):
+            digests = {listing.digest for listing in present}
+            distinct = {listing.sources_id: listing for listing in present}.values()
+            for listing in listings:
+                if listing.digest not in digests:
+                    writer.check_label(distinct, version, source.record(ours.name, listing))
 
 
 def _selection(source: Registry, name: str, envelope: Envelope | None, pins: Pins) -> Index:
@@ -66,8 +77,7 @@ def _selection(source: Registry, name: str, envelope: Envelope | None, pins: Pin
         return index
     labels: dict[str, tuple[str, ...]] = {}
     for pin in pins:
-        if pin.name == name:
-            labels[pin.digest] = (*labels.get(pin.digest, ()), pin.version)
+        labels[pin.digest] = (*labels.get(pin.digest, ()), pin.version)
     listings = [listing for listing in index.bundles if listing.digest in labels]
     if len(listings) < len(labels):
         raise MissError(

@@ -1,7 +1,7 @@
 """A registry's web page: modules against archs and CUDA versions. Every value is escaped."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from kernelpkg.model.host import Target
@@ -51,22 +51,31 @@ def _module(index: Index) -> str:
         f"<th>{arch or 'any GPU'}" + (f"<br><small>CUDA {cuda}</small>" if cuda else "")
         for arch, cuda in targets
     )
-    rows = "\n".join(_row(index, version, targets) for version in reversed(index.versions))
+    yanked = index.yanks_by_sources()
+    rows = "\n".join(
+        _row(index.name, version, listings, yanked, targets)
+        for version, listings in reversed(index.by_version().items())
+    )
     return (
         f"<section><h2>{escape(index.name)}</h2>\n"
         f"<table><tr><th>version{headings}<th>\n{rows}</table></section>"
     )
 
 
-def _row(index: Index, version: str, targets: Sequence[Target]) -> str:
-    listings = index.labelled(version)
-    yanks = index.yanks_of(listings)
+def _row(
+    name: str,
+    version: str,
+    listings: Sequence[Listing],
+    yanked: Mapping[str, Sequence[Yank]],
+    targets: Sequence[Target],
+) -> str:
+    yanks = list({str(y): y for item in listings for y in yanked[item.sources_id]}.values())
     cells = "".join(
         "<td>" + "<br>".join(_size(item, yanks) for item in listings if item.target == target)
         for target in targets
     )
     notes = "".join(f'<p class="yank">{escape(str(yank))}</p>' for yank in yanks)
-    command = escape(f"kernelpkg download-kernels {shlex.quote(f'{index.name}=={version}')}")
+    command = escape(f"kernelpkg download-kernels {shlex.quote(f'{name}=={version}')}")
     return (
         f"<tr><th>{escape(version)}{cells}"
         f"<td>{notes}<code>{command} --registry <var>REGISTRY</var></code>"

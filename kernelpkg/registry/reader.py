@@ -96,10 +96,6 @@ class Registry:
                 raise FormatError(f"the index of {name} misdescribes {listing.digest[:12]}")
         return bundle
 
-    def remember(self, bundle: Bundle) -> None:
-        """Let `record` return this bundle without a request, even before it is uploaded."""
-        self._records[bundle.digest] = bundle
-
     def holds(self, listing: Listing) -> bool:
         """Return True if a bundle's blobs are intact. A remote blob is checked only by length."""
 

@@ -35,10 +35,11 @@ def pins_of(spec: Spec, gpus: Sequence[Arch], downloader: Downloader) -> list[Pi
         view = downloader.view(registry, wanted.name)
         if view is None or not (matches := [*_matches(spec, registry, view.index, gpus)]):
             continue
+        yanked = view.index.yanks_by_sources()
         pins = [
             Pin(wanted.name, version, listing.target, listing.key, listing.digest)
             for version, listing in matches
-            if not _is_yanked(view.index, listing, gpus)
+            if not _is_yanked(wanted.name, listing, yanked[listing.sources_id], gpus)
         ]
         uncovered = [gpu for gpu in gpus if not any(_runs(pin.target.arch, gpu) for pin in pins)]
         if uncovered or not pins:
@@ -120,10 +121,10 @@ def _matches(
                 yield wanted.version if is_labelled else listing.versions[0], listing
 
 
-def _is_yanked(index: Index, listing: Listing, gpus: Sequence[Arch]) -> bool:
+def _is_yanked(name: str, listing: Listing, yanks: Iterable[Yank], gpus: Sequence[Arch]) -> bool:
     """Return True if a yank keeps this bundle out of the lock file. Warn of each that applies."""
-    arch, bundle = listing.target.arch, f"{index.name} {listing.target}"
-    for yank in index.yanks_of([listing]):
+    arch, bundle = listing.target.arch, f"{name} {listing.target}"
+    for yank in yanks:
         affected = [gpu for gpu in gpus or yank.archs if _runs(arch, gpu) and yank.covers(gpu)]
         if yank.covers(arch) or (affected and gpus):
             log.warn(f"{bundle} is left out: {yank}")

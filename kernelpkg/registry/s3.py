@@ -120,15 +120,15 @@ class S3Store:
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        cas = settings.ca_bundle or core.get_config_variable("ca_bundle") or named_cas(settings)
+        aws_cas = None if settings.ca_bundle else core.get_config_variable("ca_bundle")
+        cas = aws_cas or named_cas(settings)
+        # boto3 alone ignores AWS_REGION, which the other SDKs read.
+        region = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION")
         client = boto3.session.Session(botocore_session=core).client(
             "s3",
             config=config,
-            # boto3 alone trusts only certifi's CAs, and ignores this variable of the other SDKs.
-            verify=str(cas) if cas else ssl.get_default_verify_paths().cafile,
-            region_name=os.environ.get("AWS_DEFAULT_REGION")
-            or os.environ.get("AWS_REGION")
-            or None,
+            verify=cas or ssl.get_default_verify_paths().cafile,  # by default, only certifi's
+            region_name=region or None,
         )
         check_cas(client.meta.endpoint_url, cas)
         return client

@@ -49,7 +49,7 @@ class Store(Protocol):
         """Yield a file's bytes from `start` on, as they arrive. Never retry."""
 
     def check_writable(self) -> None:
-        """Raise if this user cannot publish here."""
+        """Create the registry if it is missing. Raise if this user cannot publish here."""
 
     def put(self, files: Mapping[str, Path]) -> None:
         """Upload files that are named by their content. Each appears whole or not at all."""

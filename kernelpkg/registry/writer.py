@@ -2,17 +2,18 @@
 
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from kernelpkg import log
-from kernelpkg.errors import RegistryError
+from kernelpkg.errors import KernelpkgError, RegistryError
 from kernelpkg.model import codec, limits
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.identity import summarise
-from kernelpkg.model.index import Blob, Index, rebinding
+from kernelpkg.model.index import Blob, Index, Listing, rebinding
 from kernelpkg.registry import retry, store, trust
 from kernelpkg.registry.keys import load_key
 from kernelpkg.registry.page import render_page
@@ -20,20 +21,26 @@ from kernelpkg.registry.reader import Registry
 from kernelpkg.registry.trust import Envelope
 from kernelpkg.threads import in_parallel
 
+T = TypeVar("T")
+Change = Callable[[Index], Index]
+
 _ROUNDS = 60
 
 
 class Writer:
+    """Writes each change at once. Get one from `batch.open_writer`, and `finish` it."""
+
     def __init__(self, registry: Registry, key_files: Sequence[str] = ()) -> None:
         self.registry = registry
         self.changed = False
         self._keys = [load_key(Path(file)) for file in key_files]
         self._catalogued: set[str] = set()
+        self._expected: set[str] = set()
 
     def prepare(self, create: bool = True) -> bool:
         """Return True if the registry exists. With `create`, make it, or raise if read-only."""
         if create:
-            self._swap(store.CATALOG, lambda: None)
+            self._ask(self.registry.store.check_writable)
             return True
         with suppress(store.NoRegistryError):
             self.registry.names()
@@ -57,55 +64,86 @@ class Writer:
     def signs(self) -> bool:
         return bool(self._keys)
 
-    def check_label(self, index: Index, version: str, bundle: Bundle) -> None:
-        """Raise if `version` is already published from other sources than `bundle`'s."""
-        others = {listing.sources_id: listing for listing in index.labelled(version)}
+    def check_label(self, labelled: Iterable[Listing], version: str, bundle: Bundle) -> None:
+        """Raise if the bundles `labelled` with `version` have other sources than `bundle`."""
+        others = {listing.sources_id: listing for listing in labelled}
         others.pop(bundle.sources_id, None)
         for listing in others.values():
-            if differences := rebinding(self.registry.record(index.name, listing), bundle):
-                raise used_label(index.name, version, differences)
+            if differences := rebinding(self.registry.record(bundle.name, listing), bundle):
+                raise used_label(bundle.name, version, differences)
+
+    def expect(self, names: Iterable[str]) -> None:
+        """Announce modules that will be written, so that the catalog is rewritten only once."""
+        self._expected.update(names)
 
     def upload(self, blobs: Mapping[Blob, Path]) -> None:
+        """Upload blobs. Their files may be moved away."""
         files = {store.blob_path(blob): path for blob, path in blobs.items()}
-        with self.registry.in_use():
-            retry.retrying(lambda: self.registry.store.put(files), self.registry.settings.timeout)
+        self._ask(partial(self.registry.store.put, files))
 
-    def update(
-        self, name: str, change: Callable[[Index], Index], offer: Envelope | None = None
-    ) -> None:
+    def update(self, name: str, change: Change, offer: Envelope | None = None) -> None:
         """Apply `change` to a module's index, and retry if another writer changed it meanwhile.
 
         If the result equals the index in `offer`, copy that one with its signatures.
         """
-        own = set(map(trust.public_key, self._keys))
+        path = store.index_path(name)
 
-        def compose() -> bytes | None:
-            envelope = self.current(name)
-            old = envelope.index if envelope else Index(name)
-            new = change(old)
-            signers = set(envelope.signatures if envelope else ())
-            if new == old and (envelope is None or own in (set(), signers)):
-                return None
-            if offer and not own and offer.index.serial > old.serial and _alike(offer, new):
-                data, new_signers = offer.data, set(offer.signatures)
-            else:
-                data, new_signers = trust.sign(new._replace(serial=old.serial + 1), self._keys), own
-            if envelope:
-                self._check_replacing(envelope, new_signers)
-            self._catalogue(name)
-            return data
+        def compose() -> dict[str, bytes]:
+            if (data := self._compose(name, change, offer)) is None:
+                return {}
+            if name not in self._catalogued:
+                self._replace(partial(self._catalog_with, {name, *self._expected}))
+                self._catalogued |= {name, *self._expected}
+            return {path: data}
 
-        self.changed |= self._swap(store.index_path(name), compose)
+        self.changed |= self._replace(compose, path)
+
+    def settle(self) -> dict[str, KernelpkgError]:
+        """Write any changes that were held back. Return the error of each module that failed."""
+        return {}
 
     def finish(self) -> None:
-        """Bring the registry's web page up to date, if anything has changed."""
+        """Settle, or raise. Then bring the web page up to date, if anything has changed."""
 
-        def compose() -> bytes:
+        def compose() -> dict[str, bytes]:
             envelopes = in_parallel(self.registry.envelope, self.registry.names(), 8)
-            return render_page([envelope.index for envelope in envelopes if envelope]).encode()
+            return {store.PAGE: render_page(e.index for e in envelopes if e).encode()}
 
+        for error in self.settle().values():
+            raise error
         if self.changed:
-            self._swap(store.PAGE, compose)
+            self._replace(compose, store.PAGE)
+
+    def _compose(self, name: str, change: Change, offer: Envelope | None) -> bytes | None:
+        """Return a module's index file after `change`, or None if it needs no writing."""
+        own = set(map(trust.public_key, self._keys))
+        envelope = self.current(name)
+        old = envelope.index if envelope else Index(name)
+        new = change(old)
+        signers = set(envelope.signatures if envelope else ())
+        if new == old and (envelope is None or own in (set(), signers)):
+            return None
+        if offer and not own and offer.index.serial > old.serial and _alike(offer, new):
+            data, new_signers = offer.data, set(offer.signatures)
+        else:
+            data, new_signers = trust.sign(new._replace(serial=old.serial + 1), self._keys), own
+        if envelope:
+            self._check_replacing(envelope, new_signers)
+        return self._within_limit(store.index_path(name), data)
+
+    def _catalog_with(self, names: Collection[str]) -> dict[str, bytes]:
+        """Return the catalog by its path, with `names` added, or {} if it has them all."""
+        self._catalogued = listed = set(self.registry.names())
+        if listed.issuperset(names):
+            return {}
+        data = codec.encode({"modules": sorted(listed.union(names))})
+        return {store.CATALOG: self._within_limit(store.CATALOG, data)}
+
+    def _within_limit(self, path: str, data: bytes) -> bytes:
+        if len(data) > limits.INDEX_BYTES:
+            message = f"{path} at {self.registry.url} would pass its size limit"
+            raise RegistryError(message, "start a new registry")
+        return data
 
     def _check_replacing(self, old: Envelope, signers: set[str]) -> None:
         what = f"the index of {old.index.name} at {self.registry.url}"
@@ -119,33 +157,29 @@ class Writer:
                 "will refuse it; if that is a mistake, run this again with its --key"
             )
 
-    def _catalogue(self, name: str) -> None:
-        def compose() -> bytes | None:
-            self._catalogued = set(self.registry.names())
-            if name in self._catalogued:
-                return None
-            return codec.encode({"modules": sorted({*self._catalogued, name})})
+    def _replace(self, compose: Callable[[], dict[str, bytes]], path: str = store.CATALOG) -> bool:
+        """Write the files of `compose()`, unless `path` changes meanwhile: then compose again.
 
-        if name not in self._catalogued:
-            self._swap(store.CATALOG, compose)
-            self._catalogued.add(name)
-
-    def _swap(self, path: str, compose: Callable[[], bytes | None]) -> bool:
-        """Replace a file with `compose()`, unless that is None. Return True if it was written."""
-        files, patience = self.registry.store, self.registry.settings.timeout
+        Return True if there were any. Only a `Repository` takes other files than `path`.
+        """
+        target = self.registry.store
         for round_ in range(_ROUNDS):
-            with self.registry.in_use():
-                revision = retry.retrying(partial(files.revision, path), patience)
-            if (data := compose()) is None:
+            revision = self._ask(partial(target.revision, path))
+            if not (files := compose()):
                 return False
-            with self.registry.in_use():
-                if len(data) > limits.INDEX_BYTES and path != store.PAGE:
-                    raise RegistryError(f"{path} would pass its size limit", "start a new registry")
-                log.debug("writing %s/%s", files.url, path)
-                if retry.retrying(partial(files.swap, path, data, revision), patience):
-                    return True
+            log.debug("writing %s at %s", ", ".join(files), target.url)
+            if isinstance(target, store.Repository):
+                write = partial(target.commit, files, revision)
+            else:
+                write = partial(target.swap, path, files[path], revision)
+            if self._ask(write):
+                return True
             time.sleep(random.uniform(0, min(2.0, 0.02 * 2**round_)))
         raise RegistryError(f"{path} at {self.registry.url} keeps changing", "try again")
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        with self.registry.in_use():
+            return retry.retrying(call, self.registry.settings.timeout)
 
 
 def used_label(name: str, version: str, differences: list[str]) -> RegistryError:
@@ -158,7 +192,7 @@ def used_label(name: str, version: str, differences: list[str]) -> RegistryError
 
 def _alike(envelope: Envelope, index: Index) -> bool:
     def content(index: Index) -> object:
-        yanks = {codec.canonical(yank.to_json()) for yank in index.yanks}
+        yanks = {yank.fingerprint for yank in index.yanks}
         return {listing.digest: listing for listing in index.bundles}, yanks
 
     return envelope.is_understood and content(envelope.index) == content(index)
