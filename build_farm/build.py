@@ -47,7 +47,7 @@ def build(matrix: Matrix, options: BuildOptions, settings: Settings) -> list[Cel
             context = BuildContext(cache, nodes)
             with tracing(context.scheduler.spans, options.trace):
                 results = build_cells(cells, context, to)
-    return [results.pop(0) if isinstance(item, Cell) else item for item in plan]
+        return to.confirm([results.pop(0) if isinstance(item, Cell) else item for item in plan])
 
 
 def build_for_hosts(

@@ -39,3 +39,6 @@ class ToCache:
         if cell.host and (reason := cell.why_unusable(bundle)):
             raise BuildError(f"it was built, but it {reason}", "run `kernelpkg doctor` to see why")
         return cell.result("built")._replace(digest=bundle.digest, entry=entry)
+
+    def confirm(self, results: list[CellResult]) -> list[CellResult]:
+        return results

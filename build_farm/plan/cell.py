@@ -101,3 +101,6 @@ class Destination(Protocol):
 
     def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
         """Store `bundle`, whose files are in `staged`."""
+
+    def confirm(self, results: list[CellResult]) -> list[CellResult]:
+        """Finish storing, and return `results` with those that were not stored as failed."""
