@@ -75,15 +75,20 @@ class Supplier:
             status = results[position]
             if isinstance(status.error, TrustError):
                 continue  # this stays an error, even if the build succeeds
-            if isinstance(status.error, RegistryError):
-                log.warn_once(f"building {status.wanted.name}, because {status.error.message}")
+            if isinstance(status.error, RegistryError) and self._dry_run:
+                log.warn_once(status.error.message)
+            elif isinstance(status.error, RegistryError):  # its cause is given with the result
+                log.info(f"building {status.wanted.name}, because it could not be downloaded")
             results[position] = status._replace(origin="build", error=None)
         if wants and not self._dry_run:
             built = self._builder(list(wants.values()), retry_failed)
             for position, result in zip(wants, built, strict=True):
                 failure = result if isinstance(result, KernelpkgError) else None
-                if failure and self._downloader.registries and (miss := statuses[position].error):
+                miss = statuses[position].error
+                if failure and miss and self._downloader.registries:
                     failure = _with_download_failure(failure, miss)
+                elif isinstance(miss, RegistryError) and not isinstance(miss, TrustError):
+                    log.warn_once(miss.message)
                 results[position] = self._verified(results[position], failure)
         return results
 
