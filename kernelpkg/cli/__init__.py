@@ -2,6 +2,7 @@
 
 import atexit
 import importlib
+import io
 import logging
 import signal
 import sys
@@ -16,6 +17,7 @@ from kernelpkg.cli.output import print_error, print_json
 from kernelpkg.errors import KernelpkgError
 from kernelpkg.model.user_toml import suggest
 from kernelpkg.settings import misspelt_variables
+from kernelpkg.text import plain, without_credentials
 
 _SECTIONS = {
     "Get kernels": ("download-kernels", "prewarm", "run"),
@@ -70,6 +72,10 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
+        except click.UsageError as misuse:  # it may quote an argument
+            if (shown := plain(without_credentials(misuse.message))) == misuse.message:
+                raise
+            raise click.UsageError(shown, misuse.ctx) from None
         except (KernelpkgError, OSError) as raised:
             error = raised if isinstance(raised, KernelpkgError) else KernelpkgError(str(raised))
             if ctx.meta.get("json"):
@@ -105,6 +111,8 @@ def main() -> None:
     # Garbage collection, during imports and at exit, would be a quarter of a short command's time.
     set_threshold(50_000)
     atexit.register(freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("kernelpkg")
     logger.addHandler(_Stderr())
     logger.setLevel(logging.INFO)

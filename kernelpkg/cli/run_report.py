@@ -10,10 +10,10 @@ from kernelpkg.capture import secrets
 from kernelpkg.capture.evidence import Work
 from kernelpkg.capture.run import TUNING_DECLINED
 from kernelpkg.capture.verdict import Report, Usage
-from kernelpkg.cli.output import plain
 from kernelpkg.errors import MissError
 from kernelpkg.model.codec import Json
 from kernelpkg.settings import Settings
+from kernelpkg.text import plain
 
 _WIDTH = 100
 _MOST_LINES = 8  # for each tool; --json lists all
