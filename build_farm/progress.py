@@ -1,6 +1,5 @@
 """Show progress on stderr: a live display on a terminal, and plain lines anywhere else."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from threading import Event, Thread
 from build_farm.plan.cell import CellResult
 from build_farm.schedule.scheduler import Scheduler
 from kernelpkg import log
+from kernelpkg.text import plain
 
 _QUIET_SECONDS = 60  # CI systems end a job that prints nothing for long
 _JOBS_SHOWN = 8
@@ -35,7 +35,7 @@ def showing_progress(scheduler: Scheduler, total: int) -> Iterator[Callable[[Cel
             *(f"  {_clock(now - j.started)} {j.cell} {j.name}" for j in jobs[:_JOBS_SHOWN]),
         ]
 
-    with (_live if sys.stderr.isatty() else _plain)(status):
+    with (_live if log.is_interactive() else _lines)(status):
         yield report
 
 
@@ -46,7 +46,7 @@ def _live(status: Callable[[], list[str]]) -> Iterator[None]:
     from rich.text import Text
 
     def render() -> Text:
-        return Text("\n".join(status()), no_wrap=True, overflow="ellipsis")
+        return Text(plain("\n".join(status())), no_wrap=True, overflow="ellipsis")
 
     console = Console(stderr=True)
     with Live(console=console, get_renderable=render, refresh_per_second=5, transient=True):
@@ -54,7 +54,7 @@ def _live(status: Callable[[], list[str]]) -> Iterator[None]:
 
 
 @contextmanager
-def _plain(status: Callable[[], list[str]]) -> Iterator[None]:
+def _lines(status: Callable[[], list[str]]) -> Iterator[None]:
     ended = Event()
 
     def repeat() -> None:

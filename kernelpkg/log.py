@@ -13,6 +13,14 @@ def debug(message: str, *values: object) -> None:
         _log(10, message, *values)
 
 
+def is_interactive() -> bool:
+    """Return True if progress may be drawn: stderr is a terminal, and `--quiet` was not given."""
+    import logging
+
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return is_terminal and logging.getLogger("kernelpkg").isEnabledFor(logging.INFO)
+
+
 def info(message: str) -> None:
     _log(20, "%s", message)
 

@@ -10,13 +10,14 @@ from build_farm.build import BuildOptions, build
 from build_farm.plan.cell import CellResult
 from build_farm.plan.matrix import Matrix, Shard
 from kernelpkg.cli import options
-from kernelpkg.cli.output import finish, plain, print_table
+from kernelpkg.cli.output import finish, print_table
 from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.arch import parse_archs, parse_cudas, ptx_error
 from kernelpkg.model.names import check_version
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import find_all
 from kernelpkg.sources.recorded import check_recorded
+from kernelpkg.text import plain
 
 
 def _shard(_ctx: click.Context, _param: click.Parameter, text: str) -> Shard:

@@ -6,7 +6,7 @@ import click
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
 from kernelpkg.cli import options
-from kernelpkg.cli.output import finish, plain
+from kernelpkg.cli.output import finish
 from kernelpkg.errors import MissError
 from kernelpkg.model.codec import Json
 from kernelpkg.model.resolve import Verdict
@@ -14,6 +14,7 @@ from kernelpkg.registry.download import Downloader
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import Wanted, read_pins
 from kernelpkg.supply.status import ModuleStatus, wants_of
+from kernelpkg.text import plain
 
 
 @click.command("explain")

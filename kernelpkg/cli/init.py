@@ -11,6 +11,7 @@ import tomli_w
 from build_farm.infer_signatures import infer_signatures
 from build_farm.plan.matrix import cell_for_host
 from build_farm.toolchains.find import find_toolchains
+from kernelpkg import log, writable
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish
@@ -72,13 +73,14 @@ def command(
     )
     sources = bind(manifest, {refs.OWN: str(home)})
     host = Host(manifest.archs[0]) if manifest.archs else _this_host(settings)
+    writable.check_file(path)
     kernels = infer_signatures(cell_for_host(sources, host, find_toolchains(cache)), cache)
     table = manifest._replace(kernels=kernels).to_table()
     with writing_to(path.parent):
         write_atomically(path, tomli_w.dumps(table).encode())
     if not as_json:
         click.echo("\n".join(format_signature(*kernel) for kernel in kernels.items()))
-        click.echo(f"wrote {path}; `kernelpkg build {shlex.quote(str(path))}` builds it", err=True)
+        log.info(f"wrote {path}; `kernelpkg build {shlex.quote(str(path))}` builds it")
     finish({"path": str(path), "manifest": table}, as_json)
 
 

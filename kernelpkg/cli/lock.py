@@ -3,12 +3,15 @@ from typing import Any
 
 import click
 
+from kernelpkg import writable
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
 from kernelpkg.cli.options import Many
 from kernelpkg.cli.output import finish, print_table
+from kernelpkg.errors import InputError
 from kernelpkg.files import write_atomically, writing_to
 from kernelpkg.model.arch import parse_archs
+from kernelpkg.model.limits import LOCK_FILE_BYTES, MIB
 from kernelpkg.model.lockfile import format_lock
 from kernelpkg.registry.download import Downloader
 from kernelpkg.registry.releases import pins_of
@@ -30,11 +33,15 @@ def command(modules: Many, output: Path, archs: Many, as_json: bool, **flags: An
       kernelpkg lock topk==1.0.0 ./my_kernels --registry ./registry -o kernelpkg.lock
     """
     settings = load_settings(**flags)
+    writable.check_file(output)
     specs, gpus = find_all(modules), parse_archs(archs)
     downloader = Downloader(Cache(settings), settings, pins=None)
     pins = [pin for spec in specs for pin in pins_of(spec, gpus, downloader)]
+    if len(data := format_lock(pins)) > LOCK_FILE_BYTES:
+        message = f"the lock file would be larger than the limit of {LOCK_FILE_BYTES // MIB} MiB"
+        raise InputError(message, "lock fewer modules, or narrow it with --arch")
     with writing_to(output):
-        write_atomically(output.absolute(), format_lock(pins))
+        write_atomically(output.absolute(), data)
     rows = ((pin.name, pin.version, pin.target, pin.digest[:12]) for pin in pins)
     print_table(("module", "version", "target", "bundle"), rows)
     finish({"bundles": [pin._asdict() for pin in pins]}, as_json)

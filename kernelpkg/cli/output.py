@@ -11,6 +11,7 @@ import click
 from kernelpkg.errors import KernelpkgError
 from kernelpkg.model.codec import Json, target_to_json
 from kernelpkg.model.host import Target
+from kernelpkg.text import plain
 
 _GENERAL_HINT = "`kernelpkg doctor` checks this machine and its settings"
 
@@ -71,8 +72,3 @@ def _print_wrapped(start: str, text: str, width: int) -> None:
     room = max(width - len(start), 1)
     lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
     click.echo((start + f"\n{' ' * len(start)}".join(lines)).rstrip())
-
-
-def plain(text: str) -> str:
-    """Escape control characters, so that a yank's reason, say, cannot control the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

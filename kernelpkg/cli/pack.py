@@ -53,11 +53,11 @@ def command(
     settings = load_settings()
     cache = Cache(settings)
     manifest = Manifest(check_name(name), check_version(version), sources=(".",), kind="files")
+    publisher = Publisher(publish, settings, keys) if publish else None
     sources = bind(manifest, {refs.OWN: str(folder)})
     if not sources.digests:
         raise InputError(f"{folder} is empty", "name the folder that holds the cubins")
 
-    publisher = Publisher(publish, settings, keys) if publish else None
     listing = publisher.find(sources, Target()) if publisher else None
     with scratch(cache) as work:
         staged = work / "bundle"

@@ -1,8 +1,6 @@
 """Download progress: bars on a terminal, and one plain line for each download elsewhere."""
 
 import functools
-import logging
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +8,13 @@ from contextlib import contextmanager
 from kernelpkg import log
 from kernelpkg.model.sizes import format_size
 from kernelpkg.registry.reader import Progress, Track
+from kernelpkg.text import plain
 
 
 @contextmanager
 def transfers(verb: str = "downloading") -> Iterator[Track]:
     """Yield `track(label, total_bytes)`. A transfer is shown once its first bytes arrive."""
-    if not (sys.stderr.isatty() and logging.getLogger("kernelpkg").isEnabledFor(logging.INFO)):
+    if not log.is_interactive():
         yield functools.partial(_lazily, functools.partial(_announce, verb))
         return
     from rich import progress
@@ -31,7 +30,14 @@ def transfers(verb: str = "downloading") -> Iterator[Track]:
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bars:
 
         def add_bar(label: str, total: int) -> Progress:
-            return functools.partial(bars.advance, bars.add_task(label, total=total))
+            task, left = bars.add_task(plain(label), total=total), total
+
+            def advance(size: int) -> None:
+                nonlocal left
+                left -= size
+                bars.update(task, advance=size, visible=left > 0)
+
+            return advance
 
         yield functools.partial(_lazily, add_bar)
 

@@ -112,6 +112,8 @@ def find(text: str, pins: Pins = None) -> list[Spec]:
     if text in builtin_names():
         return [_from_file(builtin_folder() / text / FILE_NAME)._replace(argument=text)]
     path = os.path.expanduser(text)
+    if "://" in text and not os.path.exists(path):  # not quoted: it may hold a password
+        raise InputError("a URL was given in place of a module", "put --registry before it")
     if "==" in text and not os.path.exists(path):
         return [Spec(*split_pin(text))]
     if is_provided(text) and not _is_manifest(path):

@@ -5,6 +5,8 @@ import os
 import stat
 import time
 
+from kernelpkg.model.limits import BUNDLE_BYTES
+
 # Size, inode and both times. No program can set ctime, so an edit with an old mtime still shows.
 Stamp = tuple[int, int, int, int]
 
@@ -46,6 +48,8 @@ def _read(path: str) -> tuple[Stamp, str]:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(0, "not a regular file", path)
+        if status.st_size > BUNDLE_BYTES:
+            raise OSError(0, f"larger than the limit of {BUNDLE_BYTES >> 30} GiB", path)
         digest = hashlib.sha256()
         size = min(status.st_size + 1, _CHUNK)
         while chunk := os.read(fd, size):

@@ -17,6 +17,8 @@ from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
 from kernelpkg.model.names import check_member
 from kernelpkg.sources.hashing import hash_source
 
+_RECORD_ENTRY_BYTES = 90  # the least that `bundle.json` spends on a file, beside its name
+
 
 class Sources(NamedTuple):
     """A module's local sources. Make one with `load_sources` or `bind`.
@@ -111,7 +113,7 @@ def bind(manifest: Manifest, roots: Mapping[str, str]) -> Sources:
         digests = _hash_folder(manifest, roots)
     else:
         named = (*manifest.sources, *manifest.patches, *manifest.embedded_cubins.values())
-        digests = {ref: _hash_named(refs.locate(ref, roots)) for ref in named}
+        digests = _hash_all({ref: refs.locate(ref, roots) for ref in named})
     recipe = recipe_of(manifest, digests)
     return Sources(manifest, roots, digests, recipe, codec.digest_of(recipe))
 
@@ -144,10 +146,35 @@ def _hash_folder(manifest: Manifest, roots: Mapping[str, str]) -> dict[str, str]
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
 
     members: list[str] = []
-    for folder, _, files in os.walk(top, onerror=refuse, followlinks=True):
+    for count, (folder, _, files) in enumerate(os.walk(top, onerror=refuse, followlinks=True)):
         members += (f"{folder}/{name}"[len(top) + 1 :] for name in files)
-        if len(members) > limits.BUNDLE_FILES:
-            raise InputError(f"{top} holds more than the limit of {limits.BUNDLE_FILES:,} files")
+        if max(count, len(members)) > limits.BUNDLE_FILES:
+            message = f"{top} holds more than the limit of {limits.BUNDLE_FILES:,} files or folders"
+            raise InputError(message, "split it into several modules")
     if manifest.sources[0] == "." and FILE_NAME in members:
         members.remove(FILE_NAME)  # so that its version is not part of the key
-    return {check_member(member): _hash_named(f"{top}/{member}") for member in sorted(members)}
+    paths = {check_member(member): f"{top}/{member}" for member in sorted(members)}
+    if sum(len(member) + _RECORD_ENTRY_BYTES for member in paths) > limits.RECORD_BYTES:
+        message = f"the list of {top} would pass the limit of {limits.RECORD_BYTES >> 20} MiB"
+        raise InputError(message, "split it into several modules")
+    return _hash_all(paths)
+
+
+def _hash_all(paths: Mapping[str, str]) -> dict[str, str]:
+    """Hash the files in a table's values. Read none if they are too large for one bundle."""
+    sizes = {path: _size_of(path) for path in paths.values()}
+    if (total := sum(sizes.values())) > limits.BUNDLE_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise InputError(
+            f"its files take {total / 2**30:,.1f} GiB, and the limit is "
+            f"{limits.BUNDLE_BYTES >> 30} GiB; the largest is {largest}",
+            "remove what does not belong, or split it into several modules",
+        )
+    return {name: _hash_named(path) for name, path in paths.items()}
+
+
+def _size_of(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except (OSError, ValueError):
+        return 0  # hashing it names the fault
