@@ -5,7 +5,7 @@ import resource
 
 import pytest
 
-from tests.support.bundles import entries
+from tests.support.bundles import entries, write_module
 from tests.support.program import edit, kernelpkg, limit
 
 TERABYTE = 1 << 40  # sparse
@@ -52,3 +52,29 @@ def test_a_cached_file(listing, server, cache):
     kernelpkg("download-kernels", "data==1.0")
     os.truncate(entries(cache)[0] / "a", TERABYTE)
     assert "damaged" in refusal("status", "data==1.0")
+
+
+def test_files_that_pass_the_limit_together(tmp_path):
+    module = write_module(tmp_path / "data", files={"a": b"", "b": b""})
+    os.truncate(module / "files" / "a", 30 << 30)
+    os.truncate(module / "files" / "b", 40 << 30)
+    assert f"64 GiB; the largest is {module}/files/b" in refusal("build", module)
+
+
+@pytest.mark.slow
+def test_a_source_and_a_header(scale):
+    kernelpkg("build", scale)
+    os.truncate(scale / "include" / "factor.cuh", TERABYTE)
+    assert "factor.cuh" in refusal("status", scale)
+    os.truncate(scale / "scale.cu", TERABYTE)
+    assert "64 GiB" in refusal("status", scale)
+
+
+def test_an_output_that_cannot_be_written_is_refused_first(server, scale, tmp_path):
+    (tmp_path / "file").touch()
+    assert "cannot write" in refusal("lock", "data==1.0", "-o", tmp_path / "file" / "lock")
+    assert not server.requests
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "blobs").touch()
+    stderr = refusal("build", scale, "--publish", tmp_path / "out")
+    assert stderr.startswith(f"error: cannot write to {tmp_path}/out/blobs")

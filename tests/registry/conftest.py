@@ -2,6 +2,7 @@ import pytest
 
 from kernelpkg.registry.keys import create_key
 from kernelpkg.registry.trust import public_key
+from tests.support.hub import serving_hub
 
 
 @pytest.fixture
@@ -10,3 +11,11 @@ def key(tmp_path, monkeypatch):
     path = tmp_path / "release.key"
     monkeypatch.setenv("KERNELPKG_TRUSTED_KEYS", public_key(create_key(path)))
     return path
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    with serving_hub(tmp_path_factory.mktemp("hub")) as hub:
+        for name, value in hub.environment.items():
+            monkeypatch.setenv(name, value)
+        yield hub

@@ -1,14 +1,13 @@
-"""Tokens, proxies and private CAs over HTTP."""
+"""Tokens, passwords and proxies over HTTP."""
 
 import base64
-import ssl
-import subprocess
 
 import pytest
 
 from tests.support import server as faults
 from tests.support.bundles import publish, snapshot, write_module
 from tests.support.program import kernelpkg
+from tests.support.s3 import pointing_at
 from tests.support.server import ALWAYS, serving
 
 SECRET = "s3cret"
@@ -67,19 +66,6 @@ def test_a_proxy_is_used(server, registry):
     assert not server.requests
 
 
-def test_a_private_ca(registry, tmp_path):
-    certificate, secret = tmp_path / "ca.pem", tmp_path / "ca.key"
-    request = "openssl req -x509 -newkey ed25519 -nodes -days 1 -subj /CN=kernelpkg-tests"
-    request += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-out", certificate, "-keyout", secret], check=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, secret)
-    with serving(registry, tls=tls) as server:
-        command = ("download-kernels", "data==1.0", "--registry", server.url)
-        assert "KERNELPKG_CA_BUNDLE" in kernelpkg(*command, code=1).stderr
-        kernelpkg(*command, env={"KERNELPKG_CA_BUNDLE": certificate})
-
-
 def test_offline_opens_no_socket_and_still_reads_folders(server, registry):
     env = {"KERNELPKG_OFFLINE": "1"}
     assert "KERNELPKG_OFFLINE" in kernelpkg("download-kernels", "data==1.0", env=env, code=1).stderr
@@ -102,3 +88,31 @@ def test_a_mistyped_credential_is_not_echoed(server, tmp_path, line):
     (tmp_path / "settings").write_text(line.replace("HOST", server.host))
     env = {"KERNELPKG_CONFIG": tmp_path / "settings", "KERNELPKG_REGISTRY": None}
     assert SECRET not in kernelpkg("download-kernels", "data==1.0", env=env, code=1).stderr
+
+
+def test_netrc_never_replaces_a_configured_token(server, tmp_path):
+    (tmp_path / "netrc").write_text("default login other password other\n")
+    server.inject(lambda h: h.reply(302, Location=f"{h.path}?moved"), "index/")
+    env = {"NETRC": tmp_path / "netrc", "KERNELPKG_TOKENS": f" {server.url}/ = {SECRET}"}
+    kernelpkg("download-kernels", "data==1.0", env=env)
+    assert {r.headers["Authorization"] for r in server.requests} == {f"Bearer {SECRET}"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("middle", [*"/?#@,: %[", "==", "://", "\n"])
+@pytest.mark.parametrize("start", ["http://", "http:/", "", "htp://", "s3://", "hf://"])
+def test_no_part_of_a_password_is_shown_or_becomes_a_path(server, hub, tmp_path, start, middle):
+    # The user is loopback too, in case it is taken for the host.
+    url = f"{start}127.0.0.1:{SECRET}{middle}{SECRET}@{server.host}/r"
+    server.inject(faults.status(401), times=ALWAYS)
+    commands = [
+        ("download-kernels", "data==1.0", "--registry", url, "--json", "-v"),
+        ("build", tmp_path / "data", "--publish", url),
+    ]
+    if start == "http://":
+        commands += [("download-kernels", url), ("list", url), ("doctor", "--registry", url)]
+    for command in commands:
+        result = kernelpkg(*command, cwd=tmp_path, env=pointing_at(server.url), code=None)
+        assert result.returncode
+        assert SECRET not in result.stdout + result.stderr
+    assert SECRET not in repr(list(tmp_path.rglob("*")))

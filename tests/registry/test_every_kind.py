@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import s3
 from tests.support.bundles import noise, snapshot, write_module
-from tests.support.hub import TOKEN, serving_hub
+from tests.support.hub import TOKEN
 from tests.support.program import finish, kernelpkg, python, report, start
 from tests.support.server import serving
 
@@ -28,14 +28,6 @@ def bucket(s3_environment, monkeypatch):
     for name, value in s3_environment.items():
         monkeypatch.setenv(name, value)
     return f"s3://{s3.BUCKET}/{uuid.uuid4()}/nested"
-
-
-@pytest.fixture
-def hub(tmp_path_factory, monkeypatch):
-    with serving_hub(tmp_path_factory.mktemp("hub")) as hub:
-        for name, value in hub.environment.items():
-            monkeypatch.setenv(name, value)
-        yield hub
 
 
 @pytest.fixture(params=["folder", "http", "hub", "s3"])

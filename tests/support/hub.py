@@ -8,7 +8,7 @@ import threading
 from contextlib import contextmanager
 from urllib.parse import unquote, urlsplit
 
-from tests.support.server import Handler, Request, serving
+from tests.support.server import Handler, Request, honest, serving
 
 TOKEN = "hf_dummy_secret"
 _REPO = r"(?:datasets/)?([^/]+/[^/]+?)"
@@ -23,6 +23,8 @@ class HubHandler(Handler):
         server.requests.append(Request(self.path, dict(self.headers)))
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = urlsplit(self.path).path
+        if (fault := server.fault_for(path)) is not honest:
+            return fault(self)
         if self.command == "PUT":
             (server.cdn.root / path.rpartition("/")[2]).write_bytes(body)
             return self.reply(200)
@@ -107,8 +109,8 @@ class HubHandler(Handler):
 
 
 @contextmanager
-def serving_hub(folder):
-    with serving(folder) as cdn, serving(folder, handler=HubHandler) as hub:
+def serving_hub(folder, tls=None):
+    with serving(folder) as cdn, serving(folder, handler=HubHandler, tls=tls) as hub:
         hub.cdn, hub.repos, hub.commits = cdn, {}, threading.Lock()
         hub.environment = {
             "HF_ENDPOINT": hub.url,

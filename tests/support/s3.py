@@ -16,6 +16,18 @@ SECRET = "dummy-secret"
 _SERVICES = ("master", "volume", "filer", "s3")
 
 
+def pointing_at(endpoint):
+    """The variables that point an AWS client at `endpoint`, and at nothing else."""
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+    }
+
+
 @contextmanager
 def serving_s3(folder):
     """Gives the variables that point an AWS client at it, and at nothing else."""
@@ -49,14 +61,7 @@ def serving_s3(folder):
             region_name="us-east-1",
         )
         client.create_bucket(Bucket=BUCKET)
-        yield {
-            "AWS_ENDPOINT_URL": endpoint,
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-        }
+        yield pointing_at(endpoint)
     finally:
         server.kill()
         server.wait()

@@ -4,6 +4,8 @@ A fault is a function of the request handler. `server.inject(fault, "blobs/")` m
 request whose path holds that text meet it.
 """
 
+import ssl
+import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -53,8 +55,8 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self, root, handler=Handler, tls=None):
         super().__init__(("127.0.0.1", 0), handler)
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.tls = tls
+        self.handshakes_to_drop = 0
         self.root = Path(root)
         self.host = f"127.0.0.1:{self.server_port}"
         self.url = f"{'https' if tls else 'http'}://{self.host}"
@@ -62,6 +64,15 @@ class Server(ThreadingHTTPServer):
         self.closing = threading.Event()
         self._faults = []
         self._guard = threading.Lock()
+
+    def get_request(self):
+        connection, peer = super().get_request()
+        if self.handshakes_to_drop:
+            self.handshakes_to_drop -= 1
+            with connection:
+                connection.recv(1 << 16)
+            raise OSError
+        return self.tls.wrap_socket(connection, server_side=True) if self.tls else connection, peer
 
     def inject(self, fault, where="", times=1):
         self._faults.append([fault, where, times])
@@ -94,6 +105,17 @@ def serving(root, **options):
         server.closing.set()
         server.shutdown()
         server.server_close()
+
+
+def private_tls(certificate):
+    """Write a self-signed certificate for loopback, and return a server's context that has it."""
+    secret = certificate.with_suffix(".key")
+    request = "openssl req -x509 -newkey ed25519 -nodes -days 1 -subj /CN=kernelpkg-tests"
+    request += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", certificate, "-keyout", secret], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, secret)
+    return tls
 
 
 ALWAYS = float("inf")
