@@ -5,8 +5,12 @@ import re
 # Not printable to Python, but part of ordinary writing: wide and no-break spaces, and joiners.
 _HARMLESS = "\u00a0\u202f\u3000\u200c\u200d"
 
-# What comes before the last @ of a URL: a user or a token, or a password that may hold a slash.
-_CREDENTIAL = r"://(?:[^/\s:]{0,500}:(?![0-9]+[/,])\S{0,4000}|[^/\s]{1,4000})@"
+# What comes before the last @ of a URL.
+_CREDENTIAL = r"""(?x) :// (?:
+    [^/\s:]{0,500} : (?![0-9]+[/,]) \S{0,4000}  # a password, which may hold a slash
+  | [^/\s]{1,4000}  # a user or a token
+  | [^/\s:\[]{1,500} : (?![0-9]+\b|\s) [^@]{1,200}  # a password with a space
+) @"""
 
 
 def plain(text: str, keep: str = "\n\t") -> str:

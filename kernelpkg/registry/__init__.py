@@ -46,7 +46,7 @@ def _open_folder(path: Path, settings: Settings) -> Store:
     """Open a folder, unless it is missing and looks like a mistyped URL's USER:PASSWORD@HOST."""
     path = path.absolute()
     existing = next(filter(os.path.exists, (path, *path.parents)))
-    if re.search(":.*@", str(path.relative_to(existing))):
+    if re.search("(?s):.*@", str(path.relative_to(existing))):
         raise InputError(
             "a registry is not a folder, and looks like a URL with a password",
             "start the URL with https://; if it is meant to be a folder, create it first",

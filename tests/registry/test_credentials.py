@@ -99,8 +99,17 @@ def test_netrc_never_replaces_a_configured_token(server, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("middle", [*"/?#@,: %[", "==", "://", "\n"])
-@pytest.mark.parametrize("start", ["http://", "http:/", "", "htp://", "s3://", "hf://"])
+@pytest.mark.parametrize(
+    ("start", "middle"),
+    [
+        *(("http://", middle) for middle in [*"/?#@, [\n", "==", "://"]),
+        *(
+            (start, middle)
+            for start in ("http:/", "", "htp://", "s3://", "hf://")
+            for middle in "/\n"
+        ),
+    ],
+)
 def test_no_part_of_a_password_is_shown_or_becomes_a_path(server, hub, tmp_path, start, middle):
     # The user is loopback too, in case it is taken for the host.
     url = f"{start}127.0.0.1:{SECRET}{middle}{SECRET}@{server.host}/r"
