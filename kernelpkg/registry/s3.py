@@ -56,6 +56,7 @@ class S3Store:
             raise InputError(f"{self.url} is not of the form s3://BUCKET/PREFIX", _CREDENTIALS)
         self._prefix = prefix and f"{prefix}/"
         self._settings = settings
+        self._login = _CREDENTIALS
 
     def read(self, path: str, start: int = 0) -> Chunks:
         extra = {"Range": f"bytes={start}-"} if start else {}
@@ -111,7 +112,11 @@ class S3Store:
     def _s3(self) -> Any:
         """Make the client on first use, because finding credentials can open a socket."""
         settings, core = self._settings, botocore.session.get_session()
+        is_anonymous = core.get_credentials() is None
+        if is_anonymous:
+            self._login = "no AWS credentials were found, so only a public bucket can be read"
         config = Config(
+            signature_version=botocore.UNSIGNED if is_anonymous else None,
             connect_timeout=settings.timeout,
             read_timeout=settings.timeout,
             retries={"total_max_attempts": 1},  # the caller retries, as for every other kind
@@ -138,7 +143,7 @@ class S3Store:
         try:
             yield
         except exceptions.ClientError as error:
-            raise _refusal(error.response, path) from None
+            raise _refusal(error.response, path, self._login) from None
         except _NO_ANSWER as error:
             raise self._no_answer(error) from None
         except (exceptions.BotoCoreError, ValueError) as error:
@@ -158,7 +163,7 @@ class S3Store:
         return failures.no_answer(error, "cannot reach S3", proxy, _CREDENTIALS)
 
 
-def _refusal(response: Mapping[str, Any], path: str) -> RegistryError:
+def _refusal(response: Mapping[str, Any], path: str, login: str) -> RegistryError:
     code, details = response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {})
     status, message = details.get("HTTPStatusCode", 0), f"S3 answers {code} for {path}"
     if code in ("NoSuchKey", "404"):
@@ -170,4 +175,4 @@ def _refusal(response: Mapping[str, Any], path: str) -> RegistryError:
     if status == 404:
         return RegistryError(message, _CREDENTIALS)
     status = 503 if code in _PASSING else status
-    return failures.refusal(status, details.get("HTTPHeaders", {}), message, _CREDENTIALS)
+    return failures.refusal(status, details.get("HTTPHeaders", {}), message, login)

@@ -1,5 +1,6 @@
 """One suite for folders, HTTP, the Hub and S3."""
 
+import os
 import uuid
 from typing import NamedTuple
 
@@ -132,6 +133,19 @@ def test_s3_names_a_wrong_bucket_or_secret(bucket):
         (bucket, {"AWS_SECRET_ACCESS_KEY": "wrong"}, "SignatureDoesNotMatch"),
     ):
         assert code in kernelpkg("list", "--registry", url, env=env, code=1).stderr
+
+
+@pytest.mark.slow
+def test_a_public_bucket_needs_no_credentials(bucket, key, tmp_path):
+    public, module = f"s3://{s3.PUBLIC_BUCKET}", write_module(tmp_path / "m")
+    kernelpkg("build", module, "--publish", public, "--key", key)
+    kept = ("AWS_ENDPOINT_URL", "AWS_EC2_METADATA_DISABLED", "AWS_CONFIG_FILE")
+    kept += ("AWS_SHARED_CREDENTIALS_FILE",)
+    env = {name: None for name in os.environ if name.startswith("AWS_") and name not in kept}
+
+    kernelpkg("download-kernels", "data==1.0", "--registry", public, env=env)
+    for refused in (("list", "--registry", bucket), ("build", module, "--publish", public)):
+        assert "no AWS credentials were found" in kernelpkg(*refused, env=env, code=1).stderr
 
 
 def test_http_is_read_only(server, tmp_path):

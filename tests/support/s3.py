@@ -12,6 +12,7 @@ import pytest
 from tests.support.program import eventually
 
 BUCKET = "kernels"
+PUBLIC_BUCKET = "public"
 SECRET = "dummy-secret"
 _SERVICES = ("master", "volume", "filer", "s3")
 
@@ -25,6 +26,7 @@ def pointing_at(endpoint):
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
 
 
@@ -41,7 +43,8 @@ def serving_s3(folder):
         "credentials": [{"accessKey": "dummy", "secretKey": SECRET}],
         "actions": ["Admin", "Read", "Write", "List"],
     }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    anyone = {"name": "anonymous", "actions": [f"Read:{PUBLIC_BUCKET}", f"List:{PUBLIC_BUCKET}"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, anyone]}))
     command = [weed, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
     command += [f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0", "-master.telemetry=false"]
     command += ["-master.volumeSizeLimitMB=64", "-volume.max=50", "-master.raftHashicorp"]
@@ -60,7 +63,8 @@ def serving_s3(folder):
             aws_secret_access_key=SECRET,
             region_name="us-east-1",
         )
-        client.create_bucket(Bucket=BUCKET)
+        for bucket in (BUCKET, PUBLIC_BUCKET):
+            client.create_bucket(Bucket=bucket)
         yield pointing_at(endpoint)
     finally:
         server.kill()
