@@ -46,8 +46,12 @@ def look_up(
     host: Host,
     pins: Pins = None,
     yanks: Callable[[], Collection["Yank"]] | None = None,
+    check: Callable[[Entry], str | None] = Entry.damage,
 ) -> Lookup:
-    """Find the best matching, undamaged entry for `host`. `yanks` overrides the remembered ones."""
+    """Find the best matching, undamaged entry for `host`. `yanks` overrides the remembered ones.
+
+    `check` returns an entry's damage. A caller that hashes each file as it reads it may skip that.
+    """
     known = pinned(wanted, pins)
     if known is None and wanted.sources is None:
         from kernelpkg.cache.labels import read_label  # most hits do not need it
@@ -75,7 +79,7 @@ def look_up(
             return rejection_reason(entry.bundle, wanted, host, yanked, pins is not None)
 
         def damage() -> str | None:
-            if fault := entry.damage():
+            if fault := check(entry):
                 damaged.append((entry.path, fault))
             return fault
 

@@ -1,84 +1,100 @@
-"""Run the user's command so that it behaves as it does alone: its input, signals and status."""
+"""Start the user's command as it would start alone, and end as it ended."""
 
-import ctypes
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
 
+from kernelpkg.capture import streams
+from kernelpkg.capture.forks import die_with, prctl
+from kernelpkg.capture.processes import first_environment
+from kernelpkg.capture.relay import SIGNALS, Relay
+from kernelpkg.capture.relay import Ending as Ending
+from kernelpkg.capture.witness import Witness
 from kernelpkg.errors import InputError
 
-_STOPPING = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
-_FORWARDED = {*_STOPPING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
-_CRASHES = {signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
-_SI_KERNEL = 0x80
-_PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
+_OWN_PID = ("LISTEN_PID", "WATCHDOG_PID")  # systemd's: they must name the process that reads them
 
 
-class Ending(NamedTuple):
-    status: int  # as a shell gives it: 128 + N after the signal N
-    was_stopped: bool  # by a request, as a server is
+class Command(NamedTuple):
+    argv: Sequence[str]
+    variables: Mapping[str, str]  # to add to its environment
+    keep_stdout_clear: bool  # send its output to stderr
 
-    @property
-    def failed(self) -> bool:
-        return bool(self.status) and not self.was_stopped
+    def with_variables(self, more: Mapping[str, str]) -> "Command":
+        return self._replace(variables={**self.variables, **more})
 
 
-def run(
-    argv: Sequence[str],
-    variables: Mapping[str, str],
-    keep_stdout_clear: bool,
-    on_start: Callable[[int], None],
-) -> Ending:
-    """Run a command in this process group, so that it keeps the terminal, and pass on signals.
+def run(command: Command, on_start: Callable[[int], None] = lambda _pid: None) -> Ending:
+    """Run a command to its end, in this process group so that it keeps the terminal.
 
-    `on_start` is given its pid. Threads that are started there cannot take its signals.
+    `on_start` is given its pid. From then on this process takes no signal: one that comes too
+    late for the command is no reason to lose its report or its recording.
     """
-    forwarded = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
-    awaited = {*forwarded, signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the status would be lost
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    prctl = ctypes.CDLL(None).prctl
+    own = {streams.STDERR, *[streams.STDOUT] * command.keep_stdout_clear}
+    handed_over = set(streams.inherited()) - own
+    process = _start(command)
+    witness = Witness(process.pid, command.variables.get("KERNELPKG_JOURNAL"))
+    streams.release(handed_over)
+    on_start(process.pid)
+    ending = Relay(process.pid, witness).wait()
+    process.returncode = ending.status
+    witness.dismiss()
+    return ending
+
+
+def exit_like(ending: Ending, failed: bool = False) -> NoReturn:
+    """End this process at once, as the command ended. If that succeeded and `failed`, exit 1.
+
+    A shell stops a script on Ctrl-C, and systemd calls a stop clean, only if the process dies of
+    the signal. SIGKILL gives status 137, which tells it from a kill of this process itself.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, AttributeError):
+            stream.flush()
+    if (number := ending.killed_by) in SIGNALS:
+        prctl(_PR_SET_DUMPABLE, 0)  # a second core dump could replace the command's
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+        signal.raise_signal(number)  # which does nothing to a container's process 1
+    os._exit(ending.status or failed)
+
+
+def _start(command: Command) -> subprocess.Popen[bytes]:
+    parent, argv = os.getpid(), command.argv
+    locale = first_environment().get("LC_CTYPE")
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, no status is kept
 
     def prepare() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # the one signal that cannot be passed on
+        die_with(parent)
+        os.environ.update(command.variables)
+        os.environ.update({n: str(os.getpid()) for n in _OWN_PID if os.getenv(n) == str(parent)})
+        if os.getenv("LC_CTYPE") in ("C.UTF-8", "C.utf8"):  # Python sets it in the C locale
+            os.unsetenv("LC_CTYPE") if locale is None else os.putenv("LC_CTYPE", locale)
+        signal.signal(signal.SIGCHLD, on_child)
+        for number in filter(lambda n: callable(signal.getsignal(n)), SIGNALS):
+            signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def spawn(words: Sequence[str]) -> subprocess.Popen[bytes]:
+        stdout = streams.STDERR if command.keep_stdout_clear else None
+        return subprocess.Popen(words, stdout=stdout, close_fds=False, preexec_fn=prepare)  # noqa: PLW1509 (it takes no lock)
 
     try:
         try:
-            child = subprocess.Popen(
-                argv,
-                env=os.environ | dict(variables),
-                stdout=sys.stderr if keep_stdout_clear else None,
-                close_fds=False,
-                preexec_fn=prepare,  # noqa: PLW1509 (it takes no lock)
-            )
+            return spawn(argv)
         except OSError as error:
-            raise InputError(
-                f"cannot run {argv[0]}: {error.strerror}", "check the command after --, and PATH"
-            ) from None
-        on_start(child.pid)
-        return _supervise(child, awaited)
-    finally:
-        while signal.sigtimedwait(awaited, 0):
-            pass  # too late for the command, and no reason to lose its report
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _supervise(child: subprocess.Popen[bytes], awaited: set[signal.Signals]) -> Ending:
-    was_stopped = False
-    while True:
-        # With a time limit, as a library's thread may take the SIGCHLD.
-        if (received := signal.sigtimedwait(awaited, 1)) and received.si_signo != signal.SIGCHLD:
-            was_stopped |= received.si_signo in _STOPPING - {signal.SIGHUP}  # which may mean reload
-            from_keyboard = received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
-            if not from_keyboard:  # the terminal has sent that one to the whole group
-                os.kill(child.pid, received.si_signo)
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # as a container's process 1, reap all
-            if ended[0] == child.pid:
-                code = child.returncode = os.waitstatus_to_exitcode(ended[1])
-                status = code if code >= 0 else 128 - code
-                was_stopped |= status - 128 in _STOPPING
-                return Ending(status, was_stopped and status - 128 not in _CRASHES)
+            if error.errno != errno.ENOEXEC:
+                raise
+            return spawn(["/bin/sh", shutil.which(argv[0]) or argv[0], *argv[1:]])  # it has no #!
+    except OSError as error:
+        raise InputError(
+            f"cannot run {argv[0]}: {error.strerror}", "check the command after --, and PATH"
+        ) from None

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,58 +14,60 @@ from kernelpkg.sources.hashing import hash_source
 # other's seeding from a compile, with no lock.
 SEEDED_NS = 631_152_000 * 10**9
 
+# The status of each file, by folder, once the command has ended. Some caches share a folder.
+Surveys = dict[Path, Mapping[str, os.stat_result]]
+
 
 class Folder:
     """Files count as the command's if they were written after `began`, a `time.monotonic_ns()`."""
 
-    def __init__(self, adapter: CacheAdapter, path: Path, began: int) -> None:
+    def __init__(self, adapter: CacheAdapter, path: Path, began: int, surveys: Surveys) -> None:
         self.adapter = adapter
         self.path = path
         self.seeded: dict[str, list[str]] = {}  # the files of each entry that came from a bundle
+        self.added: set[str] = set()  # the entries that were not here until they were seeded
         self.unlike_bundle: list[str] = []  # entries that were here already, with other content
         self.shows_reads = False
         self.existed = path.exists()
         self._since = _clock(path) - (time.monotonic_ns() - began)
+        self._surveys = surveys
         self._results: dict[str, str | None] = {}
 
     def watch(self) -> None:
         """Get ready to tell what is written and read. Call it after seeding."""
         if self.adapter.rewrites:
-            old = (name for name, status in self.scan() if not self._is_new(status))
-            self._results = {name: hash_source(f"{self.path}/{name}") for name in old}
+            old = (name for name, status in _survey(self.path) if not self._is_new(status))
+            self._results = {name: self._hash(name) for name in old if self._counts(name)}
         if self.seeded and self.adapter.verb == "compiled":
-            self.shows_reads = _forget_reads(
-                [self.path / n for e in self.seeded.values() for n in e]
-            )
+            self.shows_reads = _shows_reads(self.path / next(iter(self.seeded.values()))[0])
 
     def written(self) -> list[str]:
-        """Return the files that are new or have changed."""
+        """Return the files that the command has added or changed."""
         return sorted(
             name
-            for name, status in self.scan()
+            for name, status in self._at_end().items()
             if self._is_new(status)
+            and self._counts(name)
             and not (name in self._results and self._results[name] == self._hash(name))
         )
 
     def has_older_files(self) -> bool:
         """Return True if the cache held anything before the command started."""
-        return not all(self._is_new(status) for _, status in self.scan())
+        return any(not self._is_new(s) and self._counts(n) for n, s in self._at_end().items())
 
     def read(self) -> set[str]:
-        """Return the seeded entries that have been read."""
-        found = set()
-        for entry, names in self.seeded.items():
-            with suppress(OSError):
-                if any(os.stat(self.path / name).st_atime_ns for name in names):
-                    found.add(entry)
-        return found
+        """Return the seeded entries that the command has read."""
+        touched = {name for name, status in self._at_end().items() if status.st_atime_ns}
+        return {entry for entry, names in self.seeded.items() if not touched.isdisjoint(names)}
 
-    def scan(self) -> Iterator[tuple[str, os.stat_result]]:
-        """Yield the path and status of each file that the cache holds, or that shows work."""
-        for name in walk(self.path):
-            if self.adapter.holds(name) or self.adapter.shows_work(name):
-                with suppress(OSError):
-                    yield name, os.stat(f"{self.path}/{name}")
+    def _at_end(self) -> Mapping[str, os.stat_result]:
+        if self.path not in self._surveys:
+            self._surveys[self.path] = dict(_survey(self.path))
+        return self._surveys[self.path]
+
+    def _counts(self, name: str) -> bool:
+        """Return True for a file that the cache holds, or that shows work."""
+        return self.adapter.holds(name) or self.adapter.shows_work(name)
 
     def _is_new(self, status: os.stat_result) -> bool:
         return status.st_ctime_ns >= self._since and status.st_mtime_ns != SEEDED_NS
@@ -90,15 +92,20 @@ def _clock(folder: Path) -> int:
         return time.time_ns() if folder.exists() else 0
 
 
-def _forget_reads(paths: list[Path]) -> bool:
-    """Zero these files' access times. Return False if a read would not renew them."""
+def _survey(top: Path) -> Iterator[tuple[str, os.stat_result]]:
+    for name in walk(top):
+        with suppress(OSError):
+            yield name, os.stat(f"{top}/{name}")
+
+
+def _shows_reads(seeded: Path) -> bool:
+    """Return True if reading a seeded file renews its access time, which seeding zeroes."""
     try:
-        os.utime(paths[0], ns=(0, SEEDED_NS))
-        paths[0].read_bytes()
-        if not paths[0].stat().st_atime_ns:
-            return False
-        for path in paths:
-            os.utime(path, ns=(0, SEEDED_NS))
+        os.utime(seeded, ns=(0, SEEDED_NS))
+        with open(seeded, "rb") as file:
+            file.read(1)
+        was_renewed = bool(seeded.stat().st_atime_ns)
+        os.utime(seeded, ns=(0, SEEDED_NS))
     except OSError:
         return False
-    return True
+    return was_renewed

@@ -37,7 +37,7 @@ class ProcessWatcher:
     def __init__(self, journal: Path, find_secrets: bool) -> None:
         self.sightings: dict[int, Sighting] = {}  # by pid; a compiler's own steps are left out
         self.secrets: dict[str, str] = {}  # from the environments of the command's processes
-        self._mark = os.fsencode(f"KERNELPKG_JOURNAL={journal}")
+        self._mark = _mark_of(journal)
         self._find_secrets = find_secrets
         self._known = _pids()
         self._undecided: dict[int, float] = {}  # when each was first seen
@@ -79,12 +79,33 @@ class ProcessWatcher:
             self._running[pid] = now
 
 
+def started_under(journal: str) -> set[int]:
+    """Return the processes whose environment names this journal."""
+    mark = _mark_of(journal)
+    return {pid for pid in _pids() if mark in _environment(pid)}
+
+
+def first_environment() -> dict[str, str]:
+    """Return the variables that this process was started with."""
+    entries = (os.fsdecode(entry).partition("=") for entry in _environment("self"))
+    return {name: value for name, _, value in entries}
+
+
+def status_fields(pid: int | str = "self") -> list[bytes]:
+    """Return the fields of /proc/PID/stat that follow the name: the state, the parent and so on."""
+    return _read(pid, "stat").rpartition(b")")[2].split()
+
+
+def _mark_of(journal: str | Path) -> bytes:
+    return os.fsencode(f"KERNELPKG_JOURNAL={journal}")
+
+
 def _pids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
 
 
 def _ancestors(pid: int, last: int) -> Iterator[Process]:
-    while pid != last and (fields := _read(pid, "stat").rpartition(b")")[2].split()):
+    while pid != last and (fields := status_fields(pid)):
         if (pid := int(fields[1])) <= 1:
             return
         yield Process(pid, _argv(pid))
@@ -97,11 +118,11 @@ def _argv(pid: int) -> list[str]:
     return argv[1:] if is_script else argv
 
 
-def _environment(pid: int) -> list[bytes]:
+def _environment(pid: int | str) -> list[bytes]:
     return _read(pid, "environ").split(b"\0")
 
 
-def _read(pid: int, name: str) -> bytes:
+def _read(pid: int | str, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.readall()

@@ -8,14 +8,15 @@ from typing import NamedTuple
 from kernelpkg import log
 from kernelpkg.capture import keys, secrets
 from kernelpkg.capture.adapter import CacheAdapter
-from kernelpkg.capture.child import Ending
+from kernelpkg.capture.child import Command, Ending
+from kernelpkg.capture.entries import by_entry, relocated
 from kernelpkg.capture.evidence import Evidence, gather
 from kernelpkg.capture.folder import Folder, walk
 from kernelpkg.capture.processes import ProcessWatcher
-from kernelpkg.capture.recording import Recorded, secret_error, write_module
-from kernelpkg.capture.seeding import by_entry, content_at
+from kernelpkg.capture.recording import Recorded, prepare_output, secret_error, write_module
+from kernelpkg.capture.room import Room
 from kernelpkg.capture.session import Session, open_session
-from kernelpkg.capture.supervise import Command, supervise
+from kernelpkg.capture.supervise import supervise
 from kernelpkg.capture.verdict import judge
 from kernelpkg.errors import HostError, InputError, KernelpkgError
 from kernelpkg.host.probe import find_hosts
@@ -40,8 +41,8 @@ def record(
     command: Command, output: Output, adapters: Sequence[CacheAdapter], settings: Settings
 ) -> Recording:
     """Run the command with empty caches, and write a module for each one that it filled."""
-    with open_session(adapters, settings, recording=True) as session:
-        session.link_own_files()
+    prepare_output(output.folder)
+    with open_session(adapters, settings, True, Room()) as session:
         session.watch()
         watcher = ProcessWatcher(session.work, find_secrets=True)
         result = Recording(supervise(command, session, watcher), [], [])
@@ -107,7 +108,7 @@ class _Writer:
     ) -> list[tuple[str, bytes]]:
         """Return all of an entry's files, or none if one is unfinished or holds a secret."""
         try:
-            contents = {n: content_at(adapter, members[n], Path("/", n)) for n in members}
+            contents = {n: relocated(adapter, members[n].read_bytes(), f"/{n}") for n in members}
         except (OSError, ValueError) as error:
             log.warn(f"{adapter.name}: {entry} is unfinished, and is left out: {error}")
             return []

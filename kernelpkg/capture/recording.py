@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import tomli_w
 
 from kernelpkg.capture.secrets import name_of_secret_in
+from kernelpkg.capture.temporary import DRAFT, sweep, temporary_folder
 from kernelpkg.errors import InputError
 from kernelpkg.files import unique_name, writing_to
 from kernelpkg.model.manifest import FILE_NAME, Manifest
@@ -26,6 +26,15 @@ class Recorded(NamedTuple):
     suffix: str = ""  # tells the folders of a module's variants apart
 
 
+def prepare_output(out: Path) -> None:
+    """Make the recording's folder, and raise a HostError now if it cannot be written later."""
+    with writing_to(out):
+        out.mkdir(parents=True, exist_ok=True)
+        sweep(out, DRAFT)
+        with temporary_folder(out, DRAFT) as trial:
+            (trial / FILE_NAME).write_text(HEADER)
+
+
 def write_module(variants: Sequence[Recorded], out: Path, secrets: Mapping[str, str]) -> list[Path]:
     """Replace the earlier recording of one module in `out`, and return the new manifests' paths.
 
@@ -36,18 +45,14 @@ def write_module(variants: Sequence[Recorded], out: Path, secrets: Mapping[str, 
     for folder in old:
         if not _is_untouched_recording(folder):
             raise InputError(f"{folder} is in the way, and is not a recording", "choose another -o")
-    draft = out / f".{unique_name()}"
     names = [name + variant.suffix for variant in variants]
-    try:
-        with writing_to(out):
-            for variant, folder_name in zip(variants, names, strict=True):
-                _write_folder(variant, draft / folder_name, secrets)
-            for folder in old:
-                folder.rename(draft / unique_name())
-            for folder_name in names:
-                (draft / folder_name).rename(out / folder_name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with writing_to(out), temporary_folder(out, DRAFT) as draft:
+        for variant, folder_name in zip(variants, names, strict=True):
+            _write_folder(variant, draft / folder_name, secrets)
+        for folder in old:
+            folder.rename(draft / unique_name())
+        for folder_name in names:
+            (draft / folder_name).rename(out / folder_name)
     return [out / folder_name / FILE_NAME for folder_name in names]
 
 

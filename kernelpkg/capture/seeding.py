@@ -1,38 +1,71 @@
 """Copy a recording's entries into a tool's folder, without disturbing those that it has."""
 
-import json
+import functools
 import os
 import re
-import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from kernelpkg import log
-from kernelpkg.capture.adapter import CacheAdapter
-from kernelpkg.capture.folder import SEEDED_NS, Folder, walk
-from kernelpkg.files import unique_name, writing_to
+from kernelpkg.capture.entries import Members, by_entry, stage
+from kernelpkg.capture.folder import Folder, walk
+from kernelpkg.capture.forks import in_shares
+from kernelpkg.capture.room import Room
+from kernelpkg.capture.temporary import DRAFT, sweep, temporary_folder
+from kernelpkg.files import list_folder, writing_to
+
+_FILES_FOR_A_PROCESS = 500  # fewer are copied in the time that a fork takes
 
 
-def seed(folder: Folder, files: Mapping[str, Path], from_bundle: bool = True) -> None:
+def seed(folder: Folder, files: Members, room: Room, from_bundle: bool = True) -> None:
     """Add the entries that `folder` lacks, and replace those that are damaged.
 
-    They are copies and not links, so that a tool which edits one cannot edit a bundle.
+    They are copies and not links, so that a tool which edits one cannot edit a bundle. None
+    appears until all are copied, so a full disk or a damaged bundle leaves the folder as it was.
     """
-    adapter = folder.adapter
+    if not (entries := by_entry(folder.adapter, files)):
+        return
     with writing_to(folder.path):
-        draft = folder.path / f".{unique_name()}"
-        try:
-            for entry, members in by_entry(adapter, files).items():
-                try:
-                    wanted = {n: content_at(adapter, members[n], folder.path / n) for n in members}
-                except ValueError as error:
-                    log.warn_once(f"{adapter.name}: {entry} is not seeded: {error}")
-                    continue
-                if _seed_entry(folder, entry, wanted, draft) and from_bundle:
-                    folder.seeded[entry] = list(wanted)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        folder.path.mkdir(parents=True, exist_ok=True)
+    sweep(folder.path, DRAFT)
+    there = _existing(folder.path, entries)
+    missing = (f for e in entries.keys() - there for _, f in entries[e].values())
+    if sizes := [file.size if file else 0 for file in missing]:
+        room.require(folder.path, sizes)
+    with room.filling(folder.path), ExitStack() as cleanup:
+        draft = Path(os.devnull)
+        with suppress(*() if sizes else [OSError]):  # a folder that has them all may be read-only
+            draft = cleanup.enter_context(temporary_folder(folder.path, DRAFT))
+        shares = in_shares(
+            functools.partial(stage, folder.adapter, str(folder.path), str(draft)),
+            [(entry, members, entry in there) for entry, members in entries.items()],
+            least=max(1, _FILES_FOR_A_PROCESS * len(entries) // len(files)),
+        )
+        copied = {entry: list(entries[entry]) for share in shares for entry in share.copied}
+        folder.added |= copied.keys() - there
+        if copied:
+            _publish(str(draft), folder, "")
+    for share in shares:
+        for warning in share.warnings:
+            log.warn_once(warning)
+        folder.unlike_bundle += share.unlike
+        if from_bundle:
+            folder.seeded |= {entry: list(entries[entry]) for entry in share.kept}
+    if from_bundle:
+        folder.seeded |= copied
+
+
+def unseed(folder: Folder) -> None:
+    """Remove the entries that `seed` has added to a folder, to give their space back."""
+    with suppress(OSError), temporary_folder(folder.path, DRAFT) as trash:
+        for number, entry in enumerate(folder.added):
+            with suppress(OSError):
+                (folder.path / entry).rename(trash / str(number))  # no reader sees half of it
+                for parent in Path(entry).parents[:-1]:
+                    (folder.path / parent).rmdir()
+    folder.seeded = {e: names for e, names in folder.seeded.items() if e not in folder.added}
+    folder.added.clear()
 
 
 def link_files(source: Path, target: Path) -> None:
@@ -44,72 +77,24 @@ def link_files(source: Path, target: Path) -> None:
                 (target / name).symlink_to(source / name)
 
 
-def by_entry(adapter: CacheAdapter, files: Mapping[str, Path]) -> dict[str, dict[str, Path]]:
-    """Group files by their entry."""
-    entries: dict[str, dict[str, Path]] = {}
-    for name, source in files.items():
-        entries.setdefault(adapter.entry_of(name), {})[name] = source
-    return entries
+def _existing(top: Path, entries: Collection[str]) -> set[str]:
+    """Return the entries by whose name `top` has something. A listing spares most `stat` calls."""
+    names = {*list_folder(top), ""}
+    return {e for e in entries if e.partition("/")[0] in names and os.path.lexists(f"{top}/{e}")}
 
 
-def content_at(adapter: CacheAdapter, source: Path, path: Path) -> bytes:
-    """Return what the file `source` must hold when the tool reads it at `path`."""
-    content = source.read_bytes()
-    is_relocated = adapter.relocated and re.fullmatch(adapter.relocated, str(path))
-    return adapter.relocate(content, str(path)) if is_relocated else content
+def _publish(draft: str, folder: Folder, inside: str) -> None:
+    """Move what the draft has at `inside`, which is empty or ends in /, into the tool's folder.
 
-
-def _seed_entry(folder: Folder, entry: str, wanted: Mapping[str, bytes], draft: Path) -> bool:
-    """Write one entry if it is missing or damaged. Return True if it is now a seeded one."""
-    found: dict[str, bytes] = {}
-    ours = set()
-    for name in wanted:
-        with (
-            suppress(FileNotFoundError, NotADirectoryError),
-            open(folder.path / name, "rb") as file,
-        ):
-            found[name] = file.read()
-            if os.fstat(file.fileno()).st_mtime_ns == SEEDED_NS:
-                ours.add(name)
-    unlike = [name for name in found if found[name] != wanted[name]]
-    if not unlike and len(found) == len(wanted):
-        return bool(ours)
-    if any(_is_damaged(name, found[name], wanted[name]) for name in unlike):
-        log.warn(f"{folder.adapter.name}: replaced the damaged entry {folder.path / entry}")
-    elif unlike and (folder.adapter.is_tuning or not ours.issuperset(unlike)):
-        folder.unlike_bundle.append(entry)
-        return False
-    _write_entry(folder, entry, wanted, draft)
-    return True
-
-
-def _is_damaged(name: str, found: bytes, wanted: bytes) -> bool:
-    """Return True if a file is cut short, zeroed or no longer JSON, as a crash leaves one."""
-    if wanted.startswith(found.rstrip(b"\0")):
-        return True
-    return name.endswith(".json") and _is_json(wanted) and not _is_json(found)
-
-
-def _is_json(content: bytes) -> bool:
-    try:
-        json.loads(content)
-    except ValueError:
-        return False
-    return True
-
-
-def _write_entry(folder: Folder, entry: str, wanted: Mapping[str, bytes], draft: Path) -> None:
-    """Make the entry appear by one rename or, in a folder that exists, one for each file."""
-    for name, content in wanted.items():
-        (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        (draft / name).write_bytes(content)
-        os.utime(draft / name, ns=(0, SEEDED_NS))
-    (folder.path / entry).parent.mkdir(parents=True, exist_ok=True)
-    try:
-        (draft / entry).replace(folder.path / entry)
-    except OSError:
-        # The file that lists the others, or that marks them as complete, goes last.
-        last = rf"{folder.adapter.relocated}|.*/\.[^/]+"
-        for name in sorted(wanted, key=lambda name: bool(re.fullmatch(last, name))):
-            (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).replace(folder.path / name)
+    Each subfolder that is new appears by one rename, however many entries it holds.
+    """
+    last = re.compile(rf"{folder.adapter.relocated}|.*/\.[^/]+")
+    # The file that lists the others, or that marks them as complete, goes last.
+    names = sorted(os.listdir(f"{draft}/{inside}"), key=lambda n: bool(last.fullmatch(inside + n)))
+    for name in (inside + name for name in names):
+        try:
+            os.replace(f"{draft}/{name}", f"{folder.path}/{name}")
+        except OSError:
+            if not os.path.isdir(f"{folder.path}/{name}"):
+                raise
+            _publish(draft, folder, f"{name}/")

@@ -1,25 +1,29 @@
 """Every cache, for one command: where each is, and what it is seeded with."""
 
+import json
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kernelpkg import log
-from kernelpkg.cache.layers import Cache
 from kernelpkg.capture import tuning
-from kernelpkg.capture.adapter import JOURNAL_PREFIX, CacheAdapter
-from kernelpkg.capture.folder import Folder
-from kernelpkg.capture.placement import Place, place
-from kernelpkg.capture.seeding import link_files, seed
-from kernelpkg.errors import HostError
+from kernelpkg.capture.adapter import CacheAdapter
+from kernelpkg.capture.entries import Members, Source
+from kernelpkg.capture.folder import Folder, Surveys
+from kernelpkg.capture.placement import Place, place_all, work_folder
+from kernelpkg.capture.room import Room
+from kernelpkg.capture.seeding import link_files, seed, unseed
+from kernelpkg.capture.temporary import ABANDONED_AFTER, DRAFT, sweep
+from kernelpkg.errors import HostError, KernelpkgError
 from kernelpkg.files import writing_to
 from kernelpkg.model.codec import Json
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
+from kernelpkg.startup._kernelpkg.folders import REQUESTS
+from kernelpkg.startup._kernelpkg.observer import OBSERVED, PLAN
 
 # The tools' default folders depend on these.
 _HOME_VARIABLES = ("HOME", "TMPDIR", "LOGNAME", "USER", "XDG_CACHE_HOME", "TRITON_HOME")
@@ -34,6 +38,7 @@ class Session:
         settings: Settings,
         work: Path,
         places: Mapping[str, Place],
+        room: Room,
     ) -> None:
         self.adapters = adapters
         self.work = work  # private to the command; it is also the journal
@@ -41,8 +46,11 @@ class Session:
         self.folders: dict[str, list[Folder]] = {}  # by cache; then those that the command chose
         self._settings = settings
         self._places = places
+        self._room = room
         self._began = time.monotonic_ns()
-        self._seeds: dict[str, dict[str, Path]] = {adapter.name: {} for adapter in adapters}
+        self._touched = time.monotonic()
+        self._surveys: Surveys = {}
+        self._seeds: dict[str, dict[str, Source]] = {adapter.name: {} for adapter in adapters}
         self._seeding = threading.Lock()
         self._is_closed = False
         for adapter in adapters:
@@ -55,7 +63,11 @@ class Session:
     def restore_tuning(self) -> None:
         """Bring back the results that earlier commands measured on these GPUs."""
         for folder in self._with_kept_results():
-            seed(folder, tuning.kept_results(folder.adapter, self._settings), from_bundle=False)
+            kept = tuning.kept_results(folder.adapter, self._settings)
+            try:
+                seed(folder, {n: (str(kept[n]), None) for n in kept}, self._room, from_bundle=False)
+            except KernelpkgError as error:
+                log.warn(f"earlier results of {folder.adapter.name} are not used: {error.message}")
 
     def link_own_files(self) -> None:
         """Show in each private folder what the tool would have found in its own."""
@@ -63,15 +75,24 @@ class Session:
             for source in where.starts_from:
                 link_files(source, where.folder)
 
-    def seed(self, adapter: CacheAdapter, files: Mapping[str, Path]) -> None:
+    def seed(self, adapter: CacheAdapter, files: Members) -> None:
         """Seed a cache now, and each folder that the command moves it to later."""
+        with self._seeding:
+            if not self._is_closed:
+                seed(self.folders[adapter.name][0], files, self._room)
         self._seeds[adapter.name] |= files
         self._set_defaults(adapter.sets)
         if self._settings.offline:
             self.environment |= adapter.sets_offline
+
+    def give_back(self) -> list[str]:
+        """Undo the seeding on each file system that ran out of room. Return those caches' names."""
         with self._seeding:
-            if not self._is_closed:
-                seed(self.folders[adapter.name][0], files)
+            cramped = [own for own, *_ in self.folders.values() if own.added]
+            cramped = [own for own in cramped if self._room.has_run_out(own.path)]
+            for folder in cramped:
+                unseed(folder)
+        return [folder.adapter.name for folder in cramped]
 
     def watch(self) -> None:
         """Start to tell what the command writes and reads."""
@@ -90,8 +111,8 @@ class Session:
                     continue
                 known.append(folder := self._folder(adapter, path))
                 try:
-                    seed(folder, self._seeds[adapter.name])
-                except HostError as error:
+                    seed(folder, self._seeds[adapter.name], self._room)
+                except KernelpkgError as error:
                     log.warn(f"{adapter.name} is not seeded: {error.message}")
                 folder.watch()
 
@@ -104,6 +125,18 @@ class Session:
         """Wait for any seeding to end, and allow no more."""
         with self._seeding:
             self._is_closed = True
+
+    def keep_alive(self) -> None:
+        """Now and then, show other machines that share the journal's folder that it is in use."""
+        if time.monotonic() - self._touched > ABANDONED_AFTER / 24:
+            self._touched = time.monotonic()
+            with suppress(OSError):
+                os.utime(self.work)
+
+    def require_journal(self) -> None:
+        """Raise a HostError if the journal has been removed, and the evidence with it."""
+        if not (self.work / PLAN).exists():
+            raise HostError(f"{self.work} did not last as long as the command")
 
     def keep_tuning(self) -> None:
         """Keep the results that were measured in private folders."""
@@ -136,7 +169,7 @@ class Session:
         self.environment |= {k: v for k, v in variables.items() if k not in os.environ}
 
     def _folder(self, adapter: CacheAdapter, path: Path) -> Folder:
-        return Folder(adapter, path / adapter.within, self._began)
+        return Folder(adapter, path / adapter.within, self._began, self._surveys)
 
     def _with_kept_results(self) -> list[Folder]:
         """Return the tuners' folders that the user has not named.
@@ -153,22 +186,25 @@ class Session:
 
 @contextmanager
 def open_session(
-    adapters: Sequence[CacheAdapter], settings: Settings, recording: bool
+    adapters: Sequence[CacheAdapter],
+    settings: Settings,
+    recording: bool,
+    room: Room,
+    gates: Sequence[str] = (),
 ) -> Iterator[Session]:
-    """Place every cache, and afterwards remove the private folders."""
-    parent = Path(tempfile.gettempdir())
-    if os.statvfs(parent).f_flag & os.ST_NOEXEC:  # Triton loads its launchers from its cache
-        parent = Cache(settings).folder("runs")
+    """Place every cache and write the journal. Afterwards, remove the private folders."""
     with ExitStack() as cleanup:
-        with writing_to(parent):
-            folder = tempfile.TemporaryDirectory(
-                prefix=JOURNAL_PREFIX, dir=parent, ignore_cleanup_errors=True
-            )
-            work = Path(cleanup.enter_context(folder))
-            places: dict[str, Place] = {}
-            for adapter in adapters:  # of those that share a variable, the first one decides
-                if adapter.variable not in places:
-                    places[adapter.variable] = place(adapter, work, recording, cleanup)
-        session = Session(adapters, settings, work, places)
-        session.environment |= journal.environment(work, recording)
+        work = work_folder(settings, cleanup)
+        with writing_to(work):
+            places = place_all(adapters, work, recording, cleanup)
+            session = Session(adapters, settings, work, places, room)
+            session.environment |= journal.environment(work, recording)
+            (work / OBSERVED).mkdir()
+            (work / REQUESTS).mkdir()
+            (work / PLAN).write_text(json.dumps(session.plan(gates)))
+        for folder in {own.path for own, *_ in session.folders.values()}:
+            sweep(folder, DRAFT)
+        if not recording:
+            session.restore_tuning()
+        session.link_own_files()
         yield session

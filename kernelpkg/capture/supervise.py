@@ -3,62 +3,55 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
 
 from kernelpkg import log
 from kernelpkg.capture import child
 from kernelpkg.capture.processes import ProcessWatcher
 from kernelpkg.capture.session import Session
-from kernelpkg.files import list_folder, writing_to
+from kernelpkg.files import list_folder
 from kernelpkg.startup._kernelpkg.folders import REQUESTS
-from kernelpkg.startup._kernelpkg.observer import OBSERVED, PLAN
+from kernelpkg.startup._kernelpkg.observer import PLAN
 
 _START_SECONDS = 600  # after this long, a server is polled less often
 _PAUSE, _LATER_PAUSE = 0.005, 0.05
 _CPU_SHARE = 0.03  # of one core, on a machine with very many processes
 
 
-class Command(NamedTuple):
-    argv: Sequence[str]
-    variables: Mapping[str, str]  # to add to its environment
-    keep_stdout_clear: bool  # send its output to stderr
-
-
 def supervise(
-    command: Command,
+    command: child.Command,
     session: Session,
     watcher: ProcessWatcher,
-    gates: Sequence[str] = (),
-    meanwhile: Callable[[], None] | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> child.Ending:
     """Run the command to its end.
 
     `meanwhile` is called as soon as it has started. Its Python processes wait for that call to
-    return when they have imported one of the modules in `gates`.
+    return when they have imported one of the session's gates.
     """
-    with writing_to(session.work):
-        (session.work / OBSERVED).mkdir()
-        (session.work / REQUESTS).mkdir()
-        (session.work / PLAN).write_text(json.dumps(session.plan(gates)))
     ended = threading.Event()
     watching: list[threading.Thread] = []
 
     def serve() -> None:
         try:
-            if meanwhile:
-                meanwhile()
+            meanwhile()
         finally:
             _poll(lambda: _answer_requests(session), ended)
 
     def on_start(pid: int) -> None:
-        watching.append(threading.Thread(target=_poll, args=(lambda: watcher.look(pid), ended)))
-        watching[0].start()
-        threading.Thread(target=serve, daemon=True).start()  # a download must not delay the exit
+        try:
+            threading.Thread(target=serve, daemon=True).start()  # a download must not delay the end
+            thread = threading.Thread(target=_poll, args=(lambda: watcher.look(pid), ended))
+            thread.start()
+            watching.append(thread)
+        except RuntimeError:  # at the limit of processes; the observers then wait for no answer
+            with suppress(OSError):
+                (session.work / PLAN).unlink()
+                (session.work / REQUESTS).rename(session.work / "unanswered")
 
     try:
-        variables = {**command.variables, **session.environment}
-        return child.run(command.argv, variables, command.keep_stdout_clear, on_start)
+        return child.run(command.with_variables(session.environment), on_start)
     finally:
         ended.set()
         session.close()
@@ -76,6 +69,7 @@ def _poll(step: Callable[[], None], ended: threading.Event) -> None:
 
 
 def _answer_requests(session: Session) -> None:
+    session.keep_alive()
     for name in list_folder(session.work / REQUESTS):
         if not name.endswith(".tmp"):
             path = session.work / REQUESTS / name

@@ -34,6 +34,7 @@ class Report(NamedTuple):
     work: list[Work]
     unused: Mapping[str, str]  # why each module that was named and not used was not
     unseen: list[str]
+    was_observed: bool = True  # if not, there is no evidence for any verdict
 
     @property
     def cold(self) -> list[str]:
@@ -43,7 +44,7 @@ class Report(NamedTuple):
 
     @property
     def is_warm(self) -> bool:
-        return not self.cold and not self.ending.failed
+        return self.was_observed and not self.cold and not self.ending.failed
 
 
 def judge(

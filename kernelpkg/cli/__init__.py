@@ -5,6 +5,7 @@ import importlib
 import logging
 import signal
 import sys
+from contextlib import suppress
 from gc import freeze, set_threshold  # the name `gc` is a subcommand's
 from typing import Any
 
@@ -98,7 +99,9 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage().removeprefix("kernelpkg: "), file=sys.stderr)
+        if sys.stderr:  # or `print` would choose stdout
+            with suppress(OSError):  # a message that is lost must not stop the work
+                print(prefix + record.getMessage().removeprefix("kernelpkg: "), file=sys.stderr)
 
 
 def main() -> None:
@@ -109,5 +112,6 @@ def main() -> None:
     logger.addHandler(_Stderr())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # exit, so that clean-up runs
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     cli(prog_name="kernelpkg")

@@ -4,13 +4,12 @@ import click
 
 from kernelpkg import log
 from kernelpkg.adapters.caches import ADAPTERS
+from kernelpkg.capture.child import Command, exit_like
 from kernelpkg.capture.declared import with_declared
 from kernelpkg.capture.record import Output, record
-from kernelpkg.capture.supervise import Command
 from kernelpkg.cli import options
-from kernelpkg.cli.output import print_error, print_json
-from kernelpkg.cli.wrapper import Wrapper
-from kernelpkg.files import writing_to
+from kernelpkg.cli.output import print_error
+from kernelpkg.cli.wrapper import Wrapper, try_to_print_json
 from kernelpkg.model.names import check_name, check_version
 from kernelpkg.settings import load_settings
 
@@ -49,20 +48,16 @@ def command(out: Path, prefix: str, version: str | None, as_json: bool, argv: li
     settings = load_settings()
     adapters = with_declared(ADAPTERS)
     output = Output(out, check_name(prefix), version and check_version(version))
-    with writing_to(out):
-        out.mkdir(parents=True, exist_ok=True)
     ending, manifests, errors = record(Command(argv, {}, as_json), output, adapters, settings)
-    if as_json:
-        print_json(
-            {
-                "ok": not (ending.status or errors),
-                "status": ending.status,
-                "manifests": list(map(str, manifests)),
-                "errors": [error.message for error in errors],
-            }
-        )
+    result = {
+        "ok": not (ending.status or errors),
+        "status": ending.status,
+        "manifests": list(map(str, manifests)),
+        "errors": [error.message for error in errors],
+    }
+    is_lost = as_json and not try_to_print_json(result)
     for manifest in manifests:
         log.info(f"recorded {manifest}")
     for error in errors:
         print_error(error)
-    raise click.exceptions.Exit(ending.status or int(bool(errors)))
+    exit_like(ending, failed=bool(errors) or is_lost)

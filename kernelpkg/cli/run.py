@@ -1,17 +1,19 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kernelpkg.adapters.caches import ADAPTERS
+from kernelpkg.capture.child import Command, exit_like
 from kernelpkg.capture.declared import with_declared
-from kernelpkg.capture.run import run
-from kernelpkg.capture.supervise import Command
+from kernelpkg.capture.inputs import find_modules, read_settings
+from kernelpkg.capture.run import run, run_unobserved
 from kernelpkg.cli import options, run_report
-from kernelpkg.cli.output import print_error, print_json
-from kernelpkg.cli.supplying import new_supply
-from kernelpkg.cli.wrapper import Wrapper
-from kernelpkg.settings import load_settings
-from kernelpkg.sources.find import find_all, read_pins
+from kernelpkg.cli.output import print_error
+from kernelpkg.cli.wrapper import Wrapper, try_to_print_json
+from kernelpkg.settings import Settings
+
+if TYPE_CHECKING:
+    from kernelpkg.supply.supplier import Supplier
 
 
 @click.command("run", cls=Wrapper)
@@ -35,17 +37,27 @@ def command(
     Example:
       kernelpkg run ./recorded --registry ./registry -- vllm serve MODEL
     """
-    settings = load_settings(**flags)
-    adapters = with_declared(ADAPTERS)
-    specs = find_all(modules, read_pins(settings.lock)) if modules or settings.lock else []
+    settings, fault = read_settings(flags)
     flagged = {f"KERNELPKG_{name.upper()}" for name, value in flags.items() if value}
     variables = {k: v for k, v in settings.to_environment().items() if k in flagged}
-    report = run(Command(argv, variables, as_json), specs, adapters, new_supply(settings), settings)
-    is_refused = require_warm and not report.is_warm and not report.ending.failed
-    if as_json:
-        print_json({"ok": not (is_refused or report.ending.status), **run_report.to_json(report)})
+    users = Command(argv, variables, as_json)
+    if fault:
+        report = run_unobserved(users, fault, dict.fromkeys(modules, fault.message))
     else:
+        specs, damaged = find_modules(modules, settings)
+        report = run(users, specs, with_declared(ADAPTERS), lambda: _supplier(settings), settings)
+        report = report._replace(unused={**damaged, **report.unused})
+    is_refused = require_warm and not report.is_warm and not report.ending.failed
+    result = {"ok": not (is_refused or report.ending.status), **run_report.to_json(report)}
+    is_lost = as_json and not try_to_print_json(result)
+    if not as_json:
         run_report.print_report(report)
     if is_refused:
         print_error(run_report.not_warm_error(report, argv, settings))
-    raise click.exceptions.Exit(report.ending.status or int(is_refused))
+    exit_like(report.ending, failed=is_refused or is_lost)
+
+
+def _supplier(settings: Settings) -> "Supplier":
+    from kernelpkg.cli.supplying import new_supply  # a start from the cache needs none
+
+    return new_supply(settings)

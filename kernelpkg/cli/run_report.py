@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from kernelpkg import log
 from kernelpkg.capture import secrets
 from kernelpkg.capture.evidence import Work
-from kernelpkg.capture.run import TUNING_DECLINED
+from kernelpkg.capture.preparation import TUNING_DECLINED
 from kernelpkg.capture.verdict import Report, Usage
 from kernelpkg.cli.output import plain
 from kernelpkg.errors import MissError
@@ -18,6 +18,7 @@ from kernelpkg.settings import Settings
 _WIDTH = 100
 _MOST_LINES = 8  # for each tool; --json lists all
 _LONGEST_COMMAND = 400
+_UNOBSERVED = "the command could not be observed"
 
 
 def print_report(report: Report) -> None:
@@ -53,7 +54,9 @@ def not_warm_error(report: Report, argv: Sequence[str], settings: Settings) -> M
     uncovered = [item.tool for item in report.work if not item.covered]
     uncovered += (event.name for event in report.modules if event.outcome == "not covered")
     missed = [event for event in report.modules if event.outcome == "missed"]
-    if uncovered:
+    if not report.was_observed:
+        hint = "remove the cause that the report gives under `not seen`"
+    elif uncovered:
         hint = (
             f"a recording cannot spare the work of {_some(uncovered)}; do that work before the "
             "start, as when the image is built"
@@ -68,7 +71,7 @@ def not_warm_error(report: Report, argv: Sequence[str], settings: Settings) -> M
 
 
 def _refusal(report: Report) -> str:
-    return f"the start was not warm: {_some(report.cold)}"
+    return f"the start was not warm: {_some(report.cold) or _UNOBSERVED}"
 
 
 def _recording_hint(argv: Sequence[str], settings: Settings) -> str:
@@ -127,6 +130,7 @@ def _lines(report: Report) -> Iterator[str]:
 def _verdict(report: Report) -> str:
     causes = [f"the command failed with status {report.ending.status}"] * report.ending.failed
     causes += [_some(report.cold)] * bool(report.cold)
+    causes += [_UNOBSERVED] * (not report.was_observed)
     return (
         f"not warm: {'; '.join(causes)}"
         if causes

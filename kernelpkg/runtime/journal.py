@@ -47,13 +47,15 @@ class Event(NamedTuple):
 
 
 def environment(journal: Path, record: bool = False) -> dict[str, str]:
-    """Return the variables that make a command write to `journal`.
-
-    They turn the FlashInfer hook on, unless the user has set KERNELPKG_FLASHINFER.
-    """
+    """Return the variables that make a command write to `journal`, and the hook's."""
     if record:
         make_folder(journal / "manifests")
-    variables = hook_environment() | {"KERNELPKG_JOURNAL": str(journal.absolute())}
+    return hook_variables() | {"KERNELPKG_JOURNAL": str(journal.absolute())}
+
+
+def hook_variables() -> dict[str, str]:
+    """Return the variables that turn the hook on, unless the user has set KERNELPKG_FLASHINFER."""
+    variables = hook_environment()
     if os.environ.get("KERNELPKG_FLASHINFER", "").strip():
         del variables["KERNELPKG_FLASHINFER"]
     return variables

@@ -1,0 +1,125 @@
+"""Seed a session from the modules that `run` was given, and note why any is not used."""
+
+from collections.abc import Sequence
+
+from kernelpkg import log
+from kernelpkg.cache.entry import DamagedError, Entry
+from kernelpkg.capture import keys
+from kernelpkg.capture.adapter import CacheAdapter, adapter_for
+from kernelpkg.capture.modules import Modules
+from kernelpkg.capture.session import Session
+from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError
+from kernelpkg.settings import Settings
+from kernelpkg.sources.find import Spec
+from kernelpkg.supply.status import ModuleStatus
+
+TUNING_DECLINED = "shipped tuning results are used only with --shipped-tuning"
+
+_NOT_A_CACHE = (
+    "its name is not that of a cache, as in NAME/triton, so only kernelpkg.get() can use it"
+)
+
+
+class Preparation:
+    """What is done for the command. In place of a session, it may be given why there is none."""
+
+    def __init__(
+        self,
+        specs: Sequence[Spec],
+        adapters: Sequence[CacheAdapter],
+        session: Session | KernelpkgError,
+        modules: Modules,
+        settings: Settings,
+    ) -> None:
+        self.unused = {spec.name: "the command ended before it was ready" for spec in specs}
+        self.recorded_keys: dict[str, list[keys.Key]] = {}
+        self._specs = specs
+        self._adapters = adapters
+        self._session = session
+        self._modules = modules
+        self._settings = settings
+        self._faults: dict[str, KernelpkgError] = {}
+        self._declined: dict[str, str] = {}
+        self._seeded: dict[str, str] = {}  # the cache of each module that was seeded
+
+    def carry_out(self, has_started: bool = False) -> None:
+        """Get each module and seed each cache.
+
+        Before the command has started, this raises for bad input, and for a miss under
+        ON_MISS=error. Any other trouble makes a cold start.
+        """
+        is_strict = self._settings.on_miss == "error"
+        try:
+            self._seed_all()
+        except Exception as error:
+            if is_strict or (isinstance(error, InputError) and not has_started):
+                raise
+            log.warn(f"starting cold: {error}")
+            self.unused = dict.fromkeys(self.unused, str(getattr(error, "message", error)))
+            return
+        if self._faults and is_strict:
+            raise MissError(
+                "; ".join(f"{name}: {error.message}" for name, error in self._faults.items()),
+                f"{next(iter(self._faults.values())).hint}, or unset KERNELPKG_ON_MISS",
+            )
+        for name, fault in self._faults.items():
+            log.warn(f"starting without {name}: {fault.message}")
+        self.unused = self._declined | {name: e.message for name, e in self._faults.items()}
+
+    def _seed_all(self) -> None:
+        specs = [spec for spec in self._specs if not self._declines(spec.name)]
+        wants = self._modules.wants(specs)
+        try:
+            # Seeding hashes what it copies, so only a cache that proves damaged is read twice.
+            if damaged := self._use(self._modules.obtain(wants, self._damage_unless_seeded)):
+                for status in damaged:
+                    self._faults.pop(status.wanted.name, None)
+                self._use(self._modules.obtain([ModuleStatus(s.wanted, s.host) for s in damaged]))
+        finally:
+            emptied = self._session.give_back() if isinstance(self._session, Session) else []
+            self._modules.give_back()
+        for name in (name for name, cache in self._seeded.items() if cache in emptied):
+            self._faults[name] = HostError("its disk ran out of room, so it was removed again")
+
+    def _use(self, statuses: Sequence[ModuleStatus]) -> list[ModuleStatus]:
+        """Seed the caches among these modules, and return those whose bundle is damaged."""
+        damaged = []
+        met = {status.wanted.name for status in statuses if status.entry}
+        for status in statuses:
+            name, entry = status.wanted.name, status.entry
+            adapter = adapter_for(name, entry.bundle.files if entry else (), self._adapters)
+            if entry is None:
+                if status.error and not (adapter and name in met):  # recorded for another arch
+                    self._faults[name] = status.error
+            elif entry.bundle.kind == "files" and adapter is None:
+                self._declined[name] = _NOT_A_CACHE
+            elif entry.bundle.kind == "files" and adapter:
+                try:
+                    self._seed(name, adapter, entry)
+                except KernelpkgError as error:
+                    self._faults[name] = error
+                    damaged += [status] * isinstance(error, DamagedError)
+        return damaged
+
+    def _seed(self, name: str, adapter: CacheAdapter, entry: Entry) -> None:
+        if not isinstance(self._session, Session):
+            raise self._session
+        files, top = entry.bundle.files_in(entry.parts), entry.path
+        if files.pop(keys.FILE_NAME, None):
+            self.recorded_keys.setdefault(adapter.name, []).extend(keys.read(top / keys.FILE_NAME))
+        if members := adapter.members(files):
+            self._session.seed(adapter, {n: (f"{top}/{p}", files[p]) for n, p in members.items()})
+            self._seeded[name] = adapter.name
+        else:
+            self._declined[name] = f"none of its files is one that {adapter.name} keeps"
+
+    def _declines(self, name: str) -> bool:
+        adapter = adapter_for(name, (), self._adapters)
+        if adapter and adapter.is_tuning and not self._settings.shipped_tuning:
+            self._declined[name] = TUNING_DECLINED
+        return name in self._declined
+
+    def _damage_unless_seeded(self, entry: Entry) -> str | None:
+        bundle = entry.bundle
+        is_cache = bundle.kind == "files" and adapter_for(bundle.name, bundle.files, self._adapters)
+        return None if is_cache else entry.damage()
