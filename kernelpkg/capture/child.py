@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posix
 import shutil
 import signal
 import subprocess
@@ -74,8 +75,9 @@ def _start(command: Command) -> subprocess.Popen[bytes]:
 
     def prepare() -> None:
         die_with(parent)
-        os.environ.update(command.variables)
-        os.environ.update({n: str(os.getpid()) for n in _OWN_PID if os.getenv(n) == str(parent)})
+        own_pid = {name: str(os.getpid()) for name in _OWN_PID if os.getenv(name) == str(parent)}
+        for name, value in {**command.variables, **own_pid}.items():
+            posix.putenv(name, value)  # an outer `run` would seed a folder given to `os.putenv`
         if os.getenv("LC_CTYPE") in ("C.UTF-8", "C.utf8"):  # Python sets it in the C locale
             os.unsetenv("LC_CTYPE") if locale is None else os.putenv("LC_CTYPE", locale)
         signal.signal(signal.SIGCHLD, on_child)
