@@ -4,6 +4,7 @@ SGLang computes a key from a build's spec and build.ninja, looks that key up in 
 what it finds. The hook remembers the first step's arguments, and answers the second.
 """
 
+import sys
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -30,7 +31,8 @@ class _Served(NamedTuple):
 
 def serve_loads(observer: "Observer", loader: Any) -> None:
     def is_on(variable: str) -> bool:
-        return hasattr(loader.envs, variable) and bool(getattr(loader.envs, variable).get())
+        setting = getattr(sys.modules["sglang.srt.environ"].envs, variable, None)
+        return setting is not None and bool(setting.get())
 
     def find_prebuilt(original: Any, *, scope: Path, module_name: str) -> Any:
         asked, own = _asked.get(), original(scope=scope, module_name=module_name)
