@@ -120,7 +120,7 @@ def find(text: str, pins: Pins = None) -> list[Spec]:
     if versions and not _is_manifest(path):
         return [Spec(text, version) for version in versions]
     if os.path.isdir(path):
-        return [_from_file(file) for file in _manifests_in(path)]
+        return [_from_file(file) for file in manifests_in(path)]
     if os.path.exists(path):
         return [_from_file(Path(path))]
     names = {*builtin_names(), *(pin.name for pin in pins or ())}
@@ -137,7 +137,7 @@ def _from_file(path: Path) -> Spec:
     return Spec(sources.manifest.name, sources.manifest.version, sources, os.path.abspath(path))
 
 
-def _manifests_in(top: str) -> list[Path]:
+def manifests_in(top: str) -> list[Path]:
     """Return the manifests under `top`. The search does not go below a folder that has one."""
     found = []
     for count, (folder, subfolders, files) in enumerate(os.walk(top, followlinks=True)):
