@@ -3,15 +3,21 @@
 import fnmatch
 import os
 import re
-from collections.abc import Sequence
-from importlib.metadata import entry_points
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kernelpkg import log
 from kernelpkg.capture.adapter import FOLDERS, CacheAdapter
 from kernelpkg.errors import InputError
+from kernelpkg.files import list_folder
 from kernelpkg.model import user_toml
 from kernelpkg.settings import config_file, read_table
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 ENTRY_POINTS = "kernelpkg.caches"
 
@@ -34,7 +40,7 @@ def with_declared(built_in: Sequence[CacheAdapter]) -> list[CacheAdapter]:
         except InputError as error:
             raise InputError(f"{path}: {error.message}", error.hint) from None
     declared = {adapter.name for adapter in adapters[len(built_in) :]}
-    for point in entry_points(group=ENTRY_POINTS):
+    for point in _entry_points():
         if point.name not in declared:
             try:
                 adapters.append(parse_cache(point.name, point.load(), Path("/"), adapters))
@@ -75,6 +81,18 @@ def parse_cache(
         rewrites=is_tuning,
         placement="usual" if variable else "fixed",
     )
+
+
+def _entry_points() -> Iterable["EntryPoint"]:
+    """Return the packages' declarations. Parsing every package's metadata would delay a start."""
+    for folder in sys.path:
+        for name in (name for name in list_folder(folder or ".") if name.endswith("-info")):
+            with suppress(OSError):
+                if ENTRY_POINTS.encode() in Path(folder, name, "entry_points.txt").read_bytes():
+                    from importlib.metadata import entry_points
+
+                    return entry_points(group=ENTRY_POINTS)
+    return ()
 
 
 def _check_fact(name: str) -> str:

@@ -9,7 +9,6 @@ from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host
-from kernelpkg.registry.store import redact
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import Spec, Wanted, find_all, read_pins
 
@@ -60,7 +59,11 @@ def on_each_host(specs: Sequence[Spec], settings: Settings) -> list[ModuleStatus
 def _flags_of(settings: Settings) -> tuple[str, ...]:
     """Return the flags that gave these settings, without credentials, for hints to repeat."""
     unflagged = load_settings()
-    shown = settings._replace(registry=tuple(map(redact, settings.registry))).to_environment()
     names = ("registry", "arch", "cuda", "lock")
-    given = (name for name in names if getattr(settings, name) != getattr(unflagged, name))
+    given = [name for name in names if getattr(settings, name) != getattr(unflagged, name)]
+    if "registry" in given:
+        from kernelpkg.registry.store import redact  # a start from the cache needs no registry
+
+        settings = settings._replace(registry=tuple(map(redact, settings.registry)))
+    shown = settings.to_environment()
     return tuple(f"--{name}={shown['KERNELPKG_' + name.upper()]}" for name in given)
