@@ -19,7 +19,9 @@ ENGINES_WITH_DEFAULTS = ("sglang", "tensorrt_llm")  # on import, these set other
 JOURNAL_PREFIX = "kernelpkg-run-"  # of the folder that holds the private caches
 HOST_CODE = ("python", "cpu")
 
-_SCRATCH = re.compile(r"(^|/)(tmp|locks?|tmp\.[^/]*|\.[^/]*)(/|$)|\.(lock|tmp)(\.[0-9]+)?$")
+# Two patterns that start with a fixed character are searched much faster than one that does not.
+_SCRATCH_NAME = re.compile(r"/(?:(?:tmp|locks?)(?:/|$)|tmp\.|\.)")
+_SCRATCH_SUFFIX = re.compile(r"\.(?:lock|tmp)(?:\.[0-9]+)?$")
 
 
 class CacheAdapter(NamedTuple):
@@ -69,14 +71,14 @@ class CacheAdapter(NamedTuple):
 
     def holds(self, path: str) -> bool:
         """Return True if the file is one to record and to seed."""
-        is_scratch = _SCRATCH.search(path.removesuffix(self.dotfile))
-        return bool(re.fullmatch(self.files, path)) and not is_scratch
+        is_named = self.files == ".*" or re.fullmatch(self.files, path)
+        return bool(is_named) and not _is_scratch(path.removesuffix(self.dotfile))
 
     def shows_work(self, path: str) -> bool:
         """Return True if writing the file means that something was compiled, tuned or fetched."""
         if self.markers:
             return bool(re.fullmatch(self.markers, path))
-        return self.holds(path) and not _SCRATCH.search(path)  # a hit may touch the dotfile
+        return self.holds(path) and not _is_scratch(path)  # a hit may touch the dotfile
 
     def folder_in(self, value: str) -> str:
         """Return the folder that the tool writes to when its variable has this value."""
@@ -94,8 +96,13 @@ class CacheAdapter(NamedTuple):
 
     def members(self, paths: Iterable[str]) -> dict[str, str]:
         """Map each path in the cache to the file of a module that belongs there."""
-        stripped = {re.sub(f"^{self.strip}", "", path): path for path in paths}
+        strip = re.compile(f"^{self.strip}").sub
+        stripped = {strip("", path) if self.strip else path: path for path in paths}
         return {inside: path for inside, path in stripped.items() if self.holds(inside)}
+
+
+def _is_scratch(path: str) -> bool:
+    return bool(_SCRATCH_NAME.search(f"/{path}") or _SCRATCH_SUFFIX.search(path))
 
 
 FOLDERS = r".*(?=/)"  # for `entry`: each folder is one entry
