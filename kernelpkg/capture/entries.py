@@ -18,8 +18,8 @@ from kernelpkg.model.bundle import File
 
 T = TypeVar("T")
 
-# A file to seed: its path, and what it must hold if it is a bundle's.
-Source = tuple[str, File | None]
+# A file to seed: its path, and what it must hold. Only a bundle's has a hash.
+Source = tuple[str, File]
 Members = Mapping[str, Source]  # by their paths in the tool's folder
 
 _UNREAD = (0, SEEDED_NS)  # the times of access and modification
@@ -37,8 +37,9 @@ class Staged(NamedTuple):
 def by_entry(adapter: CacheAdapter, files: Mapping[str, T]) -> dict[str, dict[str, T]]:
     """Group files by their entry."""
     entries: dict[str, dict[str, T]] = {}
+    entry_of = re.compile(adapter.entry).match  # as `adapter.entry_of`, in half the time
     for name, source in files.items():
-        entries.setdefault(adapter.entry_of(name), {})[name] = source
+        entries.setdefault(match[0] if (match := entry_of(name)) else name, {})[name] = source
     return entries
 
 
@@ -77,13 +78,16 @@ def stage(
     return staged
 
 
-def _verified(path: str, recorded: File | None) -> bytes:
+def _verified(path: str, recorded: File) -> bytes:
     """Return a file's bytes. A bundle's are hashed here, so that they are read only once."""
     try:
-        content = _read(path, recorded.size if recorded else os.stat(path).st_size)
+        content = _read(path, recorded.size)
     except OSError as error:
-        raise DamagedError(f"cannot read {path}: {error.strerror}", REPAIR) from None
-    if recorded and sha256(content).hexdigest() != recorded.sha256:
+        hint = REPAIR if recorded.sha256 else "make it readable, or record again"
+        raise DamagedError(f"cannot read {path}: {error.strerror}", hint) from None
+    if not recorded.sha256 and len(content) != recorded.size:
+        raise DamagedError(f"{path} changed while it was read", "start again")
+    if recorded.sha256 and sha256(content).hexdigest() != recorded.sha256:
         raise DamagedError(f"{path} does not have its recorded hash", REPAIR)
     return content
 

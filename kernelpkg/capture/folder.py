@@ -36,7 +36,7 @@ class Folder:
     def watch(self) -> None:
         """Get ready to tell what is written and read. Call it after seeding."""
         if self.adapter.rewrites:
-            old = (name for name, status in _survey(self.path) if not self._is_new(status))
+            old = (name for name, status in survey(self.path) if not self._is_new(status))
             self._results = {name: self._hash(name) for name in old if self._counts(name)}
         if self.seeded and self.adapter.verb == "compiled":
             self.shows_reads = _shows_reads(self.path / next(iter(self.seeded.values()))[0])
@@ -62,7 +62,7 @@ class Folder:
 
     def _at_end(self) -> Mapping[str, os.stat_result]:
         if self.path not in self._surveys:
-            self._surveys[self.path] = dict(_survey(self.path))
+            self._surveys[self.path] = dict(survey(self.path))
         return self._surveys[self.path]
 
     def _counts(self, name: str) -> bool:
@@ -83,6 +83,25 @@ def walk(top: Path) -> Iterator[str]:
         yield from (f"{folder}/{name}"[start:] for name in names)
 
 
+def survey(top: Path, is_strict: bool = False) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the relative path and the status of each file below `top`.
+
+    With `is_strict`, follow links to folders, and raise an OSError for what cannot be read.
+    """
+    start, folders = len(str(top)) + 1, [str(top)]
+    while folders:
+        with suppress(*() if is_strict else [OSError]), os.scandir(folders.pop()) as items:
+            for item in items:
+                try:
+                    if not item.is_dir():
+                        yield item.path[start:], item.stat()
+                    elif is_strict or not item.is_symlink():
+                        folders.append(item.path)
+                except OSError:
+                    if is_strict:
+                        raise
+
+
 def _clock(folder: Path) -> int:
     """Return the time on a folder's file system, which a file server keeps by its own clock."""
     try:
@@ -90,12 +109,6 @@ def _clock(folder: Path) -> int:
             return os.fstat(file.fileno()).st_ctime_ns
     except OSError:  # a missing folder has no old files, and a read-only one gets no new ones
         return time.time_ns() if folder.exists() else 0
-
-
-def _survey(top: Path) -> Iterator[tuple[str, os.stat_result]]:
-    for name in walk(top):
-        with suppress(OSError):
-            yield name, os.stat(f"{top}/{name}")
 
 
 def _shows_reads(seeded: Path) -> bool:

@@ -6,12 +6,25 @@ correct it. A file that can no longer be read makes a cold start, unless ON_MISS
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from kernelpkg import log
+from kernelpkg.capture.adapter import CacheAdapter
+from kernelpkg.capture.on_disk import OnDisk, read_on_disk
 from kernelpkg.errors import InputError
+from kernelpkg.model.lockfile import Pins
+from kernelpkg.model.manifest import FILE_NAME
 from kernelpkg.settings import Settings, config_file, load_settings, read_table
-from kernelpkg.sources.find import Spec, find_all, read_pins
+from kernelpkg.sources.find import (
+    Spec,
+    builtin_names,
+    find_all,
+    is_provided,
+    manifests_in,
+    read_pins,
+)
 
 
 def read_settings(flags: Mapping[str, Any]) -> tuple[Settings, InputError | None]:
@@ -34,14 +47,20 @@ def read_settings(flags: Mapping[str, Any]) -> tuple[Settings, InputError | None
     return settings, None
 
 
-def find_modules(texts: Sequence[str], settings: Settings) -> tuple[list[Spec], dict[str, str]]:
+def find_modules(
+    texts: Sequence[str], adapters: Sequence[CacheAdapter], settings: Settings
+) -> tuple[Sequence[Spec | OnDisk], dict[str, str]]:
     """Return the modules that `texts` name, and the fault of each path that is damaged."""
     pins = read_pins(settings.lock)
     if not texts:
         return find_all(texts, pins) if settings.lock else [], {}
-    specs: dict[tuple[str, str, str], Spec] = {}
+    specs: dict[object, Spec | OnDisk] = {}
     damaged = {}
-    for text in texts:
+    for text in (part for whole in texts for part in _parts(whole, pins)):
+        is_unpinned = pins is None and text.endswith(FILE_NAME)
+        if is_unpinned and (own := read_on_disk(Path(text), adapters)):
+            specs[own.top] = own
+            continue
         try:
             specs |= {(s.name, s.version, s.argument): s for s in find_all([text], pins)}
         except InputError as error:
@@ -50,3 +69,13 @@ def find_modules(texts: Sequence[str], settings: Settings) -> tuple[list[Spec], 
             log.warn(f"starting without {text}: {error.message}")
             damaged[text] = error.message
     return list(specs.values()), damaged
+
+
+def _parts(text: str, pins: Pins) -> list[str]:
+    """Return the manifests in the folder that `text` names, or else `text` itself."""
+    path = os.path.expanduser(text)
+    is_name = is_provided(text) or text in {*builtin_names(), *(pin.name for pin in pins or ())}
+    if os.path.isdir(path) and not is_name:
+        with suppress(InputError):  # finding it as a module names the fault
+            return list(map(str, manifests_in(path)))
+    return [text]

@@ -13,7 +13,8 @@ from kernelpkg.cache.lookup import look_up
 from kernelpkg.cache.scratch import discard
 from kernelpkg.capture.room import Room
 from kernelpkg.errors import HostError, InputError, MissError, RegistryError
-from kernelpkg.model.host import Target, why_not
+from kernelpkg.host.probe import find_hosts
+from kernelpkg.model.host import Host, Target, why_not
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Spec, read_pins
 from kernelpkg.supply.status import ModuleStatus, on_each_host
@@ -40,6 +41,9 @@ class Modules:
         self._pins = read_pins(settings.lock)
         self._deadline: float | None = None
         self._new: list[Entry] = []
+
+    def hosts(self) -> list[Host]:
+        return _aside(lambda: find_hosts(self._settings))
 
     def wants(self, specs: Sequence[Spec]) -> list[ModuleStatus]:
         """Return an empty status for each module on each host."""

@@ -1,14 +1,17 @@
 """Seed a session from the modules that `run` was given, and note why any is not used."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from kernelpkg import log
 from kernelpkg.cache.entry import DamagedError, Entry
 from kernelpkg.capture import keys
 from kernelpkg.capture.adapter import CacheAdapter, adapter_for
 from kernelpkg.capture.modules import Modules
+from kernelpkg.capture.on_disk import OnDisk
 from kernelpkg.capture.session import Session
 from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError
+from kernelpkg.model.bundle import File
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Spec
 from kernelpkg.supply.status import ModuleStatus
@@ -25,7 +28,7 @@ class Preparation:
 
     def __init__(
         self,
-        specs: Sequence[Spec],
+        specs: Sequence[Spec | OnDisk],
         adapters: Sequence[CacheAdapter],
         session: Session | KernelpkgError,
         modules: Modules,
@@ -68,8 +71,9 @@ class Preparation:
 
     def _seed_all(self) -> None:
         specs = [spec for spec in self._specs if not self._declines(spec.name)]
-        wants = self._modules.wants(specs)
+        wants = self._modules.wants([spec for spec in specs if isinstance(spec, Spec)])
         try:
+            self._use_on_disk([spec for spec in specs if isinstance(spec, OnDisk)])
             # Seeding hashes what it copies, so only a cache that proves damaged is read twice.
             if damaged := self._use(self._modules.obtain(wants, self._damage_unless_seeded)):
                 for status in damaged:
@@ -80,6 +84,18 @@ class Preparation:
             self._modules.give_back()
         for name in (name for name, cache in self._seeded.items() if cache in emptied):
             self._faults[name] = HostError("its disk ran out of room, so it was removed again")
+
+    def _use_on_disk(self, recordings: Sequence[OnDisk]) -> None:
+        mismatches = [recording.mismatch(self._modules.hosts()) for recording in recordings]
+        met = {r.name for r, mismatch in zip(recordings, mismatches, strict=True) if not mismatch}
+        for recording, mismatch in zip(recordings, mismatches, strict=True):
+            try:
+                if not mismatch:
+                    self._seed(recording.name, recording.adapter, recording.top, recording.files())
+                elif recording.name not in met:
+                    self._faults[recording.name] = mismatch
+            except KernelpkgError as error:
+                self._faults[recording.name] = error
 
     def _use(self, statuses: Sequence[ModuleStatus]) -> list[ModuleStatus]:
         """Seed the caches among these modules, and return those whose bundle is damaged."""
@@ -95,20 +111,20 @@ class Preparation:
                 self._declined[name] = _NOT_A_CACHE
             elif entry.bundle.kind == "files" and adapter:
                 try:
-                    self._seed(name, adapter, entry)
+                    self._seed(name, adapter, entry.path, entry.bundle.files_in(entry.parts))
                 except KernelpkgError as error:
                     self._faults[name] = error
                     damaged += [status] * isinstance(error, DamagedError)
         return damaged
 
-    def _seed(self, name: str, adapter: CacheAdapter, entry: Entry) -> None:
+    def _seed(self, name: str, adapter: CacheAdapter, top: Path, files: dict[str, File]) -> None:
         if not isinstance(self._session, Session):
             raise self._session
-        files, top = entry.bundle.files_in(entry.parts), entry.path
         if files.pop(keys.FILE_NAME, None):
             self.recorded_keys.setdefault(adapter.name, []).extend(keys.read(top / keys.FILE_NAME))
         if members := adapter.members(files):
-            self._session.seed(adapter, {n: (f"{top}/{p}", files[p]) for n, p in members.items()})
+            start = f"{top}/"
+            self._session.seed(adapter, {n: (start + p, files[p]) for n, p in members.items()})
             self._seeded[name] = adapter.name
         else:
             self._declined[name] = f"none of its files is one that {adapter.name} keeps"

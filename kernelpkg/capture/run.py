@@ -9,6 +9,7 @@ from kernelpkg.capture import child
 from kernelpkg.capture.adapter import CacheAdapter, adapter_for
 from kernelpkg.capture.evidence import gather
 from kernelpkg.capture.modules import Modules
+from kernelpkg.capture.on_disk import OnDisk
 from kernelpkg.capture.preparation import Preparation
 from kernelpkg.capture.processes import ProcessWatcher
 from kernelpkg.capture.room import Room
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 def run(
     command: child.Command,
-    specs: Sequence[Spec],
+    specs: Sequence[Spec | OnDisk],
     adapters: Sequence[CacheAdapter],
     new_supplier: Callable[[], "Supplier"],
     settings: Settings,
@@ -89,7 +90,7 @@ def _blind_report(ending: child.Ending, cause: Exception, unused: Mapping[str, s
 
 
 def _gates(
-    argv: Sequence[str], specs: Sequence[Spec], adapters: Sequence[CacheAdapter]
+    argv: Sequence[str], specs: Sequence[Spec | OnDisk], adapters: Sequence[CacheAdapter]
 ) -> list[str]:
     """Return the modules at which the command can wait, if it starts before it is seeded.
 

@@ -30,8 +30,7 @@ def seed(folder: Folder, files: Members, room: Room, from_bundle: bool = True) -
         folder.path.mkdir(parents=True, exist_ok=True)
     sweep(folder.path, DRAFT)
     there = _existing(folder.path, entries)
-    missing = (f for e in entries.keys() - there for _, f in entries[e].values())
-    if sizes := [file.size if file else 0 for file in missing]:
+    if sizes := [file.size for e in entries.keys() - there for _, file in entries[e].values()]:
         room.require(folder.path, sizes)
     with room.filling(folder.path), ExitStack() as cleanup:
         draft = Path(os.devnull)

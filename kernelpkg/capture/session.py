@@ -19,6 +19,7 @@ from kernelpkg.capture.seeding import link_files, seed, unseed
 from kernelpkg.capture.temporary import ABANDONED_AFTER, DRAFT, sweep
 from kernelpkg.errors import HostError, KernelpkgError
 from kernelpkg.files import writing_to
+from kernelpkg.model.bundle import File
 from kernelpkg.model.codec import Json
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
@@ -65,9 +66,10 @@ class Session:
         for folder in self._with_kept_results():
             kept = tuning.kept_results(folder.adapter, self._settings)
             try:
-                seed(folder, {n: (str(kept[n]), None) for n in kept}, self._room, from_bundle=False)
-            except KernelpkgError as error:
-                log.warn(f"earlier results of {folder.adapter.name} are not used: {error.message}")
+                files = {n: (str(path), File("", path.stat().st_size)) for n, path in kept.items()}
+                seed(folder, files, self._room, from_bundle=False)
+            except (KernelpkgError, OSError) as error:
+                log.warn(f"earlier results of {folder.adapter.name} are not used: {error}")
 
     def link_own_files(self) -> None:
         """Show in each private folder what the tool would have found in its own."""

@@ -44,8 +44,9 @@ def command(
     if fault:
         report = run_unobserved(users, fault, dict.fromkeys(modules, fault.message))
     else:
-        specs, damaged = find_modules(modules, settings)
-        report = run(users, specs, with_declared(ADAPTERS), lambda: _supplier(settings), settings)
+        adapters = with_declared(ADAPTERS)
+        specs, damaged = find_modules(modules, adapters, settings)
+        report = run(users, specs, adapters, lambda: _supplier(settings), settings)
         report = report._replace(unused={**damaged, **report.unused})
     is_refused = require_warm and not report.is_warm and not report.ending.failed
     result = {"ok": not (is_refused or report.ending.status), **run_report.to_json(report)}
