@@ -103,7 +103,7 @@ def test_a_cache_that_is_not_covered_still_counts(file):
 def test_a_command_that_failed_is_not_warm():
     report, _ = run("--", "sh", "-c", "exit 3", code=3)
     assert not report["warm"]
-    result = kernelpkg("run", "--require-warm", "--", "sh", "-c", "kill -SEGV $$", code=139)
+    result = kernelpkg("run", "--require-warm", "--", "sh", "-c", "kill -SEGV $$", code=-11)
     assert result.stderr.startswith("not warm: the command failed with status 139\n")
 
 
@@ -112,7 +112,7 @@ def test_a_server_that_was_asked_to_stop_has_not_failed(to_the_server):
     process = start("-m", "kernelpkg", "run", "--json", "--", "sh", "-c", "echo $$; exec sleep 600")
     server = int(process.stderr.readline())
     os.kill(server if to_the_server else process.pid, signal.SIGTERM)
-    assert json.loads(finish(process, 128 + signal.SIGTERM).stdout)["warm"]
+    assert json.loads(finish(process, -signal.SIGTERM).stdout)["warm"]
 
 
 def test_the_report_leads_with_the_verdict_and_fits_100_columns():
