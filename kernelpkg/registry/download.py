@@ -1,5 +1,6 @@
 """Find a module in the registries, and download it into the cache."""
 
+import copy
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -82,6 +83,13 @@ class Downloader:
         self._fetched: dict[tuple[str, Parts], Entry] = {}
         self._labelling = threading.Lock()
         self._connections = threading.Semaphore(_CONNECTIONS)
+
+    def renewed(self, pins: Pins) -> "Downloader":
+        """Return a Downloader with the same connections, and no memory of indexes or outages."""
+        other = copy.copy(self)
+        other.registries = [Registry(old.store, old.settings) for old in self.registries]
+        other._pins, other._views, other._guards, other._fetched = pins, {}, {}, {}
+        return other
 
     def ask(self, wanted: Wanted, host: Host) -> Iterator[Answer]:
         """Yield each registry's answer, in order. A registry is asked only when its turn comes."""
