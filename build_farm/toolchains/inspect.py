@@ -105,10 +105,23 @@ class Inspector:
         problem = f"it needs a C compiler for this machine, to observe a build, and {problem}"
         return toolchain._replace(problem=problem, lacks_gxx=True)
 
+    def _print(self, command: Sequence[str]) -> str:
+        """Return what a command prints. Even a dry run of nvcc needs a TMPDIR that it can write."""
+        with suppress(OSError):
+            return _run(command, TMPDIR=str(self._temp_folder()))
+        return _run(command)
+
+    def _temp_folder(self) -> Path:
+        return make_folder(self._cache_dir) if self._cache_dir else Path(tempfile.gettempdir())
+
     def _compile(self, command: Sequence[str]) -> str:
         """Return, in hex, the file that a compiler's command makes. /tmp may be read-only."""
-        top = self._cache_dir or Path(tempfile.gettempdir())
-        with writing_to(top), tempfile.TemporaryDirectory(dir=make_folder(top)) as folder:
+        with (
+            writing_to(self._cache_dir or "TMPDIR"),
+            tempfile.TemporaryDirectory(
+                dir=self._temp_folder(), ignore_cleanup_errors=True
+            ) as folder,
+        ):
             _run([*command, "-o", f"{folder}/output"], TMPDIR=folder)
             return Path(folder, "output").read_bytes().hex()
 
@@ -203,7 +216,7 @@ class Inspector:
                 stored, _, kept = path.read_text().partition("\n")
                 output = kept if stored == checksum(kept) else None
         if output is None:
-            output = (run or _run)(command)
+            output = (run or self._print)(command)
             if path:
                 with suppress(OSError):
                     write_atomically(path, f"{checksum(output)}\n{output}".encode())

@@ -1,5 +1,11 @@
-"""Tell a slow process from a stopped or dead one, on this machine or on another."""
+"""Tell a slow process from a stopped or dead one, on this machine or on another.
 
+A live process keeps changing a file. Whoever reads the file times its silence by their own clock,
+so no two clocks have to agree.
+"""
+
+import functools
+import itertools
 import os
 import threading
 import time
@@ -10,20 +16,26 @@ from pathlib import Path
 from kernelpkg.cache.scratch import is_gone, process_id
 
 
-def sign(path: Path, pid: int | None = None) -> None:
-    """Write the process's id and machine into `path`."""
-    path.write_text(f"{process_id(pid)} {os.uname().nodename}")
+def sign(path: Path, pid: int | None = None, flags: int = os.O_CREAT, beat: int = 0) -> None:
+    """Write the process's id and machine into `path`, which is opened with `flags`."""
+    descriptor = os.open(path, os.O_WRONLY | flags, 0o666)
+    try:  # padded, not truncated, so that a reader never finds it empty
+        os.write(descriptor, os.fsencode(f"{process_id(pid)} {os.uname().nodename}\n{beat:<20}"))
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
 def beating(path: Path, patience: float) -> Iterator[None]:
-    """Touch `path` regularly while the block runs."""
+    """Change `path` regularly while the block runs."""
     done = threading.Event()
 
     def beat() -> None:
-        while not done.wait(min(1.0, patience / 4)):
+        for number in itertools.count(1):
+            if done.wait(min(1.0, patience / 4)):
+                return
             with suppress(OSError):
-                os.utime(path)
+                sign(path, flags=0, beat=number)
 
     thread = threading.Thread(target=beat, name="kernelpkg-heartbeat", daemon=True)
     thread.start()
@@ -35,22 +47,35 @@ def beating(path: Path, patience: float) -> Iterator[None]:
 
 
 def signer(path: Path) -> str:
-    process, machine = _read(path)
+    process, machine, _ = _read(path) or ("", "", None)
     return f"process {process.rpartition('-')[2]} on {machine}" if machine else "another process"
 
 
 def is_alive(path: Path, patience: float) -> bool:
-    """Return True if `path` was touched within `patience` seconds, and its process may be alive."""
-    try:
-        recent = time.time() - path.stat().st_mtime < patience
-    except OSError:
+    """Return False if `path` is missing, its process has ended, or it was silent for `patience`."""
+    if (found := _read(path)) is None or is_gone(found[0]):
         return False
-    return recent and not is_gone(_read(path)[0])
+    return time.monotonic() - _first_seen(path, found) < patience
 
 
-def _read(path: Path) -> tuple[str, str]:
+def has_ended(path: Path) -> bool:
+    """Return True if the process that signed `path` has certainly ended."""
+    found = _read(path)
+    return found is not None and is_gone(found[0])
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_seen(_path: Path, _state: object) -> float:
+    return time.monotonic()
+
+
+def _read(path: Path) -> tuple[str, str, object] | None:
+    """Return the process, its machine, and a value that differs after each beat."""
     try:
-        process, _, machine = path.read_text(errors="replace").partition(" ")
+        with open(path, "rb", buffering=0) as file:
+            text, modified = os.fsdecode(file.read(1024)), os.fstat(file.fileno()).st_mtime_ns
     except OSError:
-        return "", ""
-    return process, machine
+        return None
+    signature, _, beat = text.partition("\n")
+    process, _, machine = signature.partition(" ")
+    return process, machine, (beat, modified)  # an older release changes only the time

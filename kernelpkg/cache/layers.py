@@ -24,7 +24,8 @@ class Cache:
         self.read_only = settings.path
         self.preferred = settings.cache or default_cache()
         self.patience = settings.timeout
-        private = Path(os.environ.get("TMPDIR") or "/tmp").absolute() / f"kernelpkg-{os.geteuid()}"
+        temp = next(filter(os.path.isdir, [os.environ.get("TMPDIR", "")]), "/tmp")
+        private = Path(temp).absolute() / f"kernelpkg-{os.geteuid()}"
         self._temp = private / codec.sha256(os.fsencode(self.preferred or ""))[:16]
 
     @property

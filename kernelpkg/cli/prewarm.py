@@ -1,17 +1,16 @@
+import functools
+import signal
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kernelpkg.cache import heartbeat
-from kernelpkg.cache.scratch import discard
 from kernelpkg.cli import options
 from kernelpkg.cli.options import Many
 from kernelpkg.cli.supplying import new_supply, report
-from kernelpkg.errors import KernelpkgError
-from kernelpkg.runtime.job import Job, lower_session_priority
 from kernelpkg.settings import Settings, load_settings
-from kernelpkg.supply.status import ModuleStatus, wants_of
+from kernelpkg.supply.status import wants_of
+from kernelpkg.supply.worker import Worker
 
 
 @click.command("prewarm")
@@ -31,24 +30,14 @@ def command(modules: Many, dry_run: bool, as_json: bool, job: Path | None, **fla
     """
     settings = load_settings(**flags)
     if job:
-        _run_job(Job(job), settings)
+        _run_worker(job, settings)
         return
     supply = new_supply(settings, dry_run)
     report(supply.build(supply.download(wants_of(modules, settings))), as_json)
 
 
-def _run_job(job: Job, settings: Settings) -> None:
-    """Run the background job that `kernelpkg.get()` starts on a miss."""
-    with heartbeat.beating(job.claim, settings.timeout):
-        try:
-            supply = new_supply(settings)
-            (status,) = supply.download([ModuleStatus(*job.read_request())])
-            if status.entry is None:
-                lower_session_priority()
-                (status,) = supply.build([status], retry_failed=False)
-            if status.entry is None and status.error:
-                raise status.error
-        except KernelpkgError as error:
-            job.record_failure(error)
-            raise
-    discard(job.claim.parents[2], job.claim.parent)
+def _run_worker(claim: Path, settings: Settings) -> None:
+    """Be the background worker that `kernelpkg.get()` starts on a miss."""
+    # An orderly exit would wait for the compilers. They end with this process in any case.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    Worker(claim, functools.partial(new_supply, settings), settings.timeout).run()

@@ -56,6 +56,12 @@ def lookup(name: str) -> str | None:
     return None
 
 
+def forget() -> None:
+    """Drop what is known of installed packages, which may change while a process lives."""
+    for known in (package_version, _sources_hash, _file_hash, _torch_cuda):
+        known.cache_clear()
+
+
 def package_folder(name: str) -> str | None:
     """The real folder of the top-level package `name`."""
     if (module := sys.modules.get(name)) is not None:

@@ -24,7 +24,7 @@ ModuleState = Literal["ready", "pending", "failed"]
 
 MISSES = "misses"  # the folder of a journal that has a file for each module that missed
 _POLL = 0.02
-_JOBS = 3  # how many jobs may end with no result before the module counts as failed
+_JOBS = 5  # how many jobs may end with no result before the module counts as failed
 
 
 class Acquisition:
@@ -49,7 +49,7 @@ class Acquisition:
         self._cache = Cache(settings)
         self._pins = read_pins(settings.lock)
         self._miss = ""
-        self._jobs: set[Job] = set()
+        self._jobs = 0
         self._for_other_gpus: dict[Arch, Acquisition] = {}
         try:
             self.host = find_host(settings, device)
@@ -121,6 +121,7 @@ class Acquisition:
     def _advance(self) -> None:
         """Look in the cache; on a miss, start a job unless the last one has said why it failed."""
         assert self.host is not None
+        ended = self._job if self._jobs else None
         found = look_up(self._cache, self._wanted, self.host, self._pins)
         if entry := found.entry:
             with suppress(FormatError):  # gc has just removed it, so this is a miss
@@ -134,19 +135,21 @@ class Acquisition:
                 self._miss,
                 f"run `{self._wanted.command('prewarm')}` first, or unset KERNELPKG_ON_MISS",
             )
-        if self._jobs and (failure := self._job.failure()):
+        if (jobs := self._jobs) and (failure := self._job.failure()):
             raise failure
-        if self._jobs and self._job.is_running(self._cache.patience):
+        if jobs and (self._job is not ended or self._job.is_running(self._cache.patience)):
             return  # another thread has just started one
-        if len(self._jobs) >= _JOBS:
+        if jobs >= _JOBS:
+            log_says = f"log: {self._job.log}", self._job.last_words()
             raise MissError(
-                f"{self._miss}; {_JOBS} background jobs ended without it (log: {self._job.log})",
+                f"{self._miss}; {_JOBS} background jobs ended without it "
+                f"({': '.join(filter(None, log_says))})",
                 f"run `{self._wanted.command('prewarm')}` to see why",
             )
         from kernelpkg.runtime.job import start_or_join  # which a hit need not import
 
         self._job = start_or_join(self._cache, self.settings, self._wanted, self.host)
-        self._jobs.add(self._job)
+        self._jobs = jobs + 1  # threads that race here count as one
 
 
 def acquire(module: str, device: int = 0) -> Acquisition:

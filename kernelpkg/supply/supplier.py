@@ -1,5 +1,6 @@
 """Download or build the modules that the cache lacks."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -26,7 +27,7 @@ from kernelpkg.sources.local import Sources
 from kernelpkg.supply.status import ModuleStatus
 from kernelpkg.threads import in_parallel
 
-_MODULES_AT_ONCE = 8
+MODULES_AT_ONCE = 8
 
 Wants = Sequence[tuple[Sources, Host]]
 Built = list[Entry | KernelpkgError]
@@ -44,12 +45,20 @@ class Supplier:
         transfers: Callable[[], AbstractContextManager[Track]],
         dry_run: bool = False,
     ) -> None:
+        self._lock = settings.lock
         self._builder = builder
         self._transfers = transfers
         self._dry_run = dry_run
         self._cache = Cache(settings)
         self._pins = read_pins(settings.lock)
         self._downloader = Downloader(self._cache, settings, self._pins, remember=not dry_run)
+
+    def renewed(self) -> "Supplier":
+        """Return a Supplier with the same connections, which reads each index and the lock anew."""
+        other = copy.copy(self)
+        other._pins = read_pins(self._lock)
+        other._downloader = self._downloader.renewed(other._pins)
+        return other
 
     def download(self, statuses: Sequence[ModuleStatus]) -> list[ModuleStatus]:
         def attempt(status: ModuleStatus) -> ModuleStatus:
@@ -59,7 +68,7 @@ class Supplier:
                 return status._replace(error=error)
 
         with self._transfers() as track:
-            return in_parallel(attempt, statuses, _MODULES_AT_ONCE)
+            return in_parallel(attempt, statuses, MODULES_AT_ONCE)
 
     def build(
         self, statuses: Sequence[ModuleStatus], retry_failed: bool = True

@@ -32,7 +32,7 @@ def test_a_miss_is_built_in_the_background(scale, cache):
     assert module.wait(timeout=120)
     assert (module.state, module.reason) == ("ready", None)
     assert next(module.path.glob("*.cubin")).read_bytes().startswith(b"\x7fELF")
-    assert not list(cache.glob("jobs/*"))
+    eventually(lambda: not list(cache.glob("jobs/*")))
 
 
 def test_a_miss_is_downloaded_rather_than_built(scale, registry, server, monkeypatch):

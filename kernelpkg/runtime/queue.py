@@ -1,0 +1,112 @@
+"""The queue of a background worker: a folder that callers add to, and that needs no lock.
+
+    jobs/QUEUE/ID/           a request that waits or is being served; ID is its hash
+    jobs/QUEUE/ID.failed     why that request failed when it was last served
+    jobs/QUEUE/N.claim       who worker N is, and its heartbeat; only one caller can create it
+    jobs/QUEUE/N.ended       the claim of a worker that takes no more requests
+    jobs/QUEUE/N.path        its `sys.path`
+    jobs/QUEUE/N.log         what it printed
+
+The worker with the highest number owns the queue. A caller adds its request and then looks for a
+worker, and a worker gives up its claim and then looks for requests. So one of them always sees
+the other, and no request is left behind.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg.cache import heartbeat
+from kernelpkg.cache.scratch import discard
+from kernelpkg.errors import FormatError, KernelpkgError, MissError
+from kernelpkg.files import list_folder, read_bounded, write_atomically
+from kernelpkg.model import codec, limits
+from kernelpkg.model.codec import Json
+
+ID_LENGTH = 32
+
+
+class Queue(NamedTuple):
+    folder: Path
+
+    def requests(self) -> list[str]:
+        names = list_folder(self.folder)
+        return [name for name in names if len(name) == ID_LENGTH and "." not in name]
+
+    def finish(self, request: str, error: KernelpkgError | None) -> None:
+        """Record a request's outcome, and then take it off the queue."""
+        failed = self.folder / f"{request}.failed"
+        with suppress(OSError):  # on a full disk, the caller sees a request with no result
+            if error is None:
+                failed.unlink()
+            elif self.folder.is_dir():
+                document = {"message": error.message, "hint": error.hint}
+                write_atomically(failed, codec.encode(document))
+        if self.folder.is_dir():  # a cache that was deleted meanwhile is not made again
+            discard(self.folder.parents[1], self.folder / request)
+
+    def failure(self, request: str) -> MissError | None:
+        """Return why a request failed, or None if it did not or is on the queue."""
+
+        def read(document: Json) -> MissError:
+            return MissError(str(document["message"]), str(document["hint"]))
+
+        if request in self.requests():
+            return None
+        try:
+            data = read_bounded(self.folder / f"{request}.failed", limits.MIB)
+            return codec.decode(data, "the job's result", read)
+        except (OSError, FormatError):
+            return None
+
+    def latest_claim(self) -> Path:
+        """Return the claim of the newest worker, which may have ended or never have existed."""
+        return self.folder / f"{max(map(_number, self._workers_files()), default=0)}.claim"
+
+    def claim_after(self, last: Path) -> Path:
+        """Create the next worker's claim. Raise FileExistsError if another caller was first."""
+        claim = last.with_stem(str(int(last.stem) + 1))
+        heartbeat.sign(claim, flags=os.O_CREAT | os.O_EXCL)
+        self._forget(before=int(last.stem))  # the last log stays, for those who waited for it
+        return claim
+
+    def is_owned_by(self, claim: Path) -> bool:
+        return self.latest_claim() == claim and claim.exists()
+
+    def close(self, claim: Path) -> bool:
+        """Give up `claim` and remove the worker's files. Return False if a request has come."""
+        ended = claim.with_suffix(".ended")
+        with suppress(OSError):
+            claim.rename(ended)
+            if self.requests():
+                ended.rename(claim)
+                return False
+            self._forget(before=int(claim.stem) + 1)
+            self.folder.rmdir()
+        return True
+
+    def _forget(self, before: int) -> None:
+        """Remove earlier workers' files. Claims go last, since they keep their numbers taken."""
+        for name in sorted(self._workers_files(), key=lambda n: n.endswith((".claim", ".ended"))):
+            if _number(name) < before:
+                with suppress(OSError):
+                    (self.folder / name).unlink()
+
+    def _workers_files(self) -> list[str]:
+        suffixes = (".claim", ".ended", ".path", ".log")
+        names = (name for name in list_folder(self.folder) if name.endswith(suffixes))
+        return [name for name in names if name.partition(".")[0].isdecimal()]
+
+
+def remove_abandoned(layer: Path) -> None:
+    """Remove each queue whose worker was killed and has no successor. A caller would ask again."""
+    for name in list_folder(layer / "jobs"):
+        claim = Queue(layer / "jobs" / name).latest_claim()
+        if heartbeat.has_ended(claim) or heartbeat.has_ended(claim.with_suffix(".ended")):
+            with suppress(OSError):
+                discard(layer, claim.parent)
+
+
+def _number(name: str) -> int:
+    return int(name.partition(".")[0])
