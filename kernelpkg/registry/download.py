@@ -205,7 +205,8 @@ class Downloader:
                 partial = downloads / f"{offer.bundle.digest[:16]}-{blob.sha256}"
                 try:
                     with self._connections, registry.download(blob, partial, progress) as archive:
-                        partial.unlink(missing_ok=True)
+                        with suppress(OSError):  # SMB may refuse to remove an open file
+                            partial.unlink()
                         with registry.in_use():
                             blobs.unpack(archive, run, staged)
                 except OSError:  # a full disk must not stay full; a network failure can resume
