@@ -215,7 +215,7 @@ class CellBuild:
 
     def _save_log(self) -> Path | None:
         sources, target = self._cell.sources, self._cell.target
-        stem = f"{names.slug(sources.manifest.name)[:150]}-{target.arch}-{self._key[:8]}"
+        stem = f"{names.slug(sources.manifest.name)[:100]}-{target.arch}-{self._key[:8]}"
         text = with_real_paths("".join(self._log), sources.roots, self._toolchain)
         return self._unit_cache.save_log(stem, text)
 

@@ -10,7 +10,7 @@ from build_farm.plan.cell import Cell
 from build_farm.schedule.node import LocalNode
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
-from kernelpkg.cache.scratch import scratch
+from kernelpkg.cache.scratch import build_scratch
 from kernelpkg.errors import BuildError
 from kernelpkg.model.codec import Json
 from kernelpkg.model.signature import Param, Signature
@@ -62,5 +62,5 @@ def _compiled_kernels(cell: Cell, cache: Cache) -> Json:
         return code.kernels
 
     assert cell.toolchain
-    with LocalNode(cache, [cell.toolchain]) as node, scratch(cache) as folder:
+    with LocalNode(cache, [cell.toolchain]) as node, build_scratch(cache) as folder:
         return asyncio.run(compile_it(CellBuild(cell, BuildContext(cache, [node]), folder)))

@@ -5,7 +5,7 @@ from pathlib import Path
 from build_farm.plan.cell import Cell, CellResult
 from kernelpkg.cache.entry import Entry, open_entry
 from kernelpkg.cache.install import install
-from kernelpkg.cache.layers import Cache, bundles_folder
+from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError, FormatError
 from kernelpkg.files import list_folder
 from kernelpkg.model.bundle import Bundle
@@ -18,8 +18,8 @@ class ToCache:
 
     def find(self, cell: Cell) -> CellResult | None:
         sources = cell.sources
-        for layer in self._cache.layers:
-            home = bundles_folder(layer, sources.manifest.name) / sources.key
+        for top in self._cache.folders_of("bundles", sources.manifest.name):
+            home = top / sources.key
             for name in list_folder(home):
                 try:
                     entry = self._opened.get(home / name) or open_entry(home / name)

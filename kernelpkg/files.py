@@ -49,7 +49,8 @@ def share(path: str | Path | int) -> None:
     mode = os.stat(path).st_mode
     wanted = 0o555 if stat.S_ISDIR(mode) else 0o444
     if mode & wanted != wanted:
-        os.chmod(path, stat.S_IMODE(mode) | wanted)
+        with suppress(OSError):  # on SMB, exFAT and many FUSE mounts, the mount decides the modes
+            os.chmod(path, stat.S_IMODE(mode) | wanted)
 
 
 def make_folder(path: Path) -> Path:
@@ -60,6 +61,7 @@ def make_folder(path: Path) -> Path:
             path.mkdir()
             share(path)
         except FileExistsError:
+            list_folder(path.parent)  # until then, NFS may remember that it was not there
             if not path.is_dir():
                 raise
     return path

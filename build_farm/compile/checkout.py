@@ -8,6 +8,7 @@ from pathlib import Path
 from build_farm.compile.inputs import merge
 from build_farm.compile.tree import Collector, Tree
 from build_farm.patching.series import absent_file, apply_patches
+from kernelpkg.cache.scratch import time_in
 from kernelpkg.errors import BuildError
 from kernelpkg.files import unique_name
 from kernelpkg.model import refs
@@ -25,7 +26,8 @@ class Checkout:
     def __init__(self, sources: Sources, scratch: Path, cache: Path) -> None:
         self.sources = self.view = sources
         self.tree: Tree | None = None
-        self._started = time.time_ns()
+        self._cache, self._cache_device = cache, os.stat(cache).st_dev
+        self._started = {device: self._now(device) for device in (None, self._cache_device)}
         self._copies: dict[str, str] = {}
         self.patched = apply_patches(sources)
         if self.patched.contents:
@@ -84,11 +86,16 @@ class Checkout:
         """Yield a note on each input written since the start. The ctime shows an undone edit."""
         for ref in inputs.files:
             try:
-                changed = os.stat(self.sources.locate(ref)).st_ctime_ns
+                status = os.stat(self.sources.locate(ref))
             except OSError:
                 continue
-            if self._started < changed <= time.time_ns():
+            started = self._started.get(status.st_dev, self._started[None])
+            if started < status.st_ctime_ns <= self._now(status.st_dev):
                 yield f"{ref} was written to"
+
+    def _now(self, device: int | None) -> int:
+        """Return the time on a device. The cache's may be a file server with a clock of its own."""
+        return time_in(self._cache) if device == self._cache_device else time.time_ns()
 
     def _real(self, ref: str) -> str:
         return os.path.realpath(self.sources.locate(ref))

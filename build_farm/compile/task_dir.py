@@ -23,8 +23,9 @@ from build_farm.compile.failure import Failure, StepError, diagnose
 from build_farm.toolchains.inspect import clean_environment
 from build_farm.toolchains.observer import Opened, observing
 from build_farm.toolchains.toolchain import Toolchain
+from kernelpkg.cache.scratch import temporary_folder
 from kernelpkg.errors import KernelpkgError
-from kernelpkg.files import writing_to
+from kernelpkg.files import unique_name, writing_to
 from kernelpkg.model import refs
 from kernelpkg.model.limits import MIB
 
@@ -78,8 +79,8 @@ def run_task(
 ) -> TaskResult:
     started, own_cpu = time.monotonic(), time.thread_time()
     value = failure = None
-    with writing_to(top), tempfile.TemporaryDirectory(dir=top) as folder:
-        task_dir = TaskDir(Path(folder).resolve(), toolchain, roots, kill_fd)
+    with writing_to(top), temporary_folder(top / unique_name()) as folder:
+        task_dir = TaskDir(folder.resolve(), toolchain, roots, kill_fd)
         try:
             value = task.run(task_dir)
         except StepError as error:

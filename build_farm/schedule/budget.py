@@ -32,7 +32,8 @@ def reserve_budget(cache: Cache, budget: Resources, memory: int, stop: Event) ->
                 pass
             yield
     finally:
-        ticket.unlink(missing_ok=True)
+        with suppress(OSError):
+            ticket.unlink()
 
 
 def _fits(ticket: Path, budget: Resources, patience: float) -> bool:

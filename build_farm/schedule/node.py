@@ -14,7 +14,7 @@ from build_farm.schedule.resources import Resources, available
 from build_farm.schedule.workers import WorkerPool
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
-from kernelpkg.cache.scratch import scratch
+from kernelpkg.cache.scratch import build_scratch
 
 _READERS_PER_PROCESS = 4
 
@@ -61,7 +61,7 @@ class LocalNode(ExitStack):
         self._cache = cache
         self._is_background = is_background
         self._closed = Event()
-        self._folder = self.enter_context(scratch(cache))
+        self._folder = self.enter_context(build_scratch(cache))
         self._threads = self.enter_context(ThreadPoolExecutor(self.resources.cpus))
         self._kill_fd = self.enter_context(kill_pipe())
         self._pool: WorkerPool | None = None

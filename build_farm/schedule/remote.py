@@ -13,7 +13,7 @@ from build_farm.schedule.resources import Resources, available
 from build_farm.toolchains.find import find_toolchains
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
-from kernelpkg.cache.scratch import scratch
+from kernelpkg.cache.scratch import build_scratch
 from kernelpkg.files import writing_to
 from kernelpkg.model.refs import Roots
 from kernelpkg.settings import load_settings
@@ -29,7 +29,7 @@ class NodeAgent:
     def open(self) -> tuple[str, list[Toolchain], Resources, Path]:
         """Return the node's kernelpkg release, toolchains, resources and working folder."""
         cache = Cache(load_settings())
-        self._folder = self._stack.enter_context(scratch(cache))
+        self._folder = self._stack.enter_context(build_scratch(cache))
         return kernelpkg.__version__, find_toolchains(cache), available(), self._folder
 
     def create_copy(

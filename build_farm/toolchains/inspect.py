@@ -14,8 +14,9 @@ from subprocess import DEVNULL, PIPE, STDOUT
 
 from build_farm.toolchains import observer
 from build_farm.toolchains.toolchain import HostCompiler, Toolchain
+from kernelpkg.cache.scratch import temporary_folder
 from kernelpkg.errors import FormatError, HostError
-from kernelpkg.files import list_folder, make_folder, write_atomically, writing_to
+from kernelpkg.files import list_folder, make_folder, unique_name, write_atomically, writing_to
 from kernelpkg.model import codec, elf
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.limits import MIB
@@ -118,12 +119,10 @@ class Inspector:
         """Return, in hex, the file that a compiler's command makes. /tmp may be read-only."""
         with (
             writing_to(self._cache_dir or "TMPDIR"),
-            tempfile.TemporaryDirectory(
-                dir=self._temp_folder(), ignore_cleanup_errors=True
-            ) as folder,
+            temporary_folder(self._temp_folder() / unique_name()) as folder,
         ):
-            _run([*command, "-o", f"{folder}/output"], TMPDIR=folder)
-            return Path(folder, "output").read_bytes().hex()
+            _run([*command, "-o", f"{folder}/output"], TMPDIR=str(folder))
+            return (folder / "output").read_bytes().hex()
 
     def _with_parts(self, found: Toolchain, cxx: HostCompiler) -> Toolchain:
         """Add nvcc's archs and folders. `--dryrun` names them, even through a wrapper script."""

@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -79,7 +78,14 @@ def _measure(kind: str, name: str, path: Path) -> Item:
             size += status.st_size
             was_loaded = kind != "leftover" and not file.endswith(RECORD_NAME)
             used = max(used, status.st_mtime, status.st_atime if was_loaded else 0)
-    return Item(kind, name, path, size, used or time.time())
+    return Item(kind, name, path, size, used or _changed(path))
+
+
+def _changed(path: Path) -> float:
+    try:
+        return path.lstat().st_mtime
+    except OSError:
+        return 0
 
 
 def _files(path: Path) -> Iterator[str]:

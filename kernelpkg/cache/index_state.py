@@ -12,12 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.layers import Cache, module_folders
 from kernelpkg.errors import FormatError
 from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
 from kernelpkg.model import codec, limits
 from kernelpkg.model.codec import Json, expect
-from kernelpkg.model.names import slug
 
 if TYPE_CHECKING:
     from kernelpkg.model.yank import Yank
@@ -53,11 +52,13 @@ def note_index(
         if newest.name == file and read_bounded(newest, len(data)) == data:
             return  # so that a read-only cache needs no writable layer
     with writing_to(cache.writable):
-        write_atomically(cache.writable / "seen" / slug(name) / file, data, sync=bool(data))
+        path = module_folders(cache.writable, "seen", name)[0] / file
+        write_atomically(path, data, sync=bool(data))
         for note in _notes(cache.writable, name):
             is_stale = note.registry == _id_of(registry) and note.serial <= seen_before
-            if is_stale and note.path.name != file:
-                note.path.unlink(missing_ok=True)
+            if is_stale and note.path != path:
+                with suppress(OSError):
+                    note.path.unlink()
 
 
 def _read(path: Path) -> list["Yank"]:
@@ -81,11 +82,11 @@ def _newest(cache: Cache, name: str) -> dict[str, _Note]:
 
 
 def _notes(layer: Path, name: str) -> Iterator[_Note]:
-    folder = layer / "seen" / slug(name)
-    for file in list_folder(folder):
-        registry, _, serial = os.path.splitext(file)[0].partition("-")
-        if serial.isdecimal():
-            yield _Note(registry, int(serial), folder / file)
+    for folder in module_folders(layer, "seen", name):
+        for file in list_folder(folder):
+            registry, _, serial = os.path.splitext(file)[0].partition("-")
+            if serial.isdecimal():
+                yield _Note(registry, int(serial), folder / file)
 
 
 def _id_of(registry: str) -> str:

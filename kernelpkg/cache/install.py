@@ -2,16 +2,19 @@
 
 import errno
 import os
+import shutil
 from pathlib import Path
 
 from kernelpkg.cache.entry import Entry, open_entry
-from kernelpkg.cache.layers import Cache, bundles_folder
-from kernelpkg.cache.scratch import discard
+from kernelpkg.cache.layers import Cache, module_folders
+from kernelpkg.cache.scratch import discard, scratch
 from kernelpkg.errors import FormatError, HostError
-from kernelpkg.files import make_folder, share, writing_to
+from kernelpkg.files import list_folder, make_folder, share, writing_to
 from kernelpkg.model.bundle import RECORD_NAME, Bundle, Parts
 
 _ATTEMPTS = 10
+_GONE = (errno.ENOENT, errno.ESTALE)  # gc has just removed the empty parent
+_TAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR)
 
 
 def install(cache: Cache, staged: Path, bundle: Bundle, parts: Parts | None = None) -> Entry:
@@ -21,36 +24,50 @@ def install(cache: Cache, staged: Path, bundle: Bundle, parts: Parts | None = No
     """
     parts = parts or bundle.parts
     entry = Entry(entry_folder(cache.writable, bundle, parts), bundle, parts)
+    if not staged.is_relative_to(cache.writable):  # it may be on another file system
+        with scratch(cache) as folder:
+            return install(cache, _copy(staged, folder / "bundle"), bundle, parts)
     with writing_to(cache.writable):
         (staged / RECORD_NAME).write_bytes(bundle.record)
-        for folder, _, files in os.walk(staged):
+        for parent, _, files in os.walk(staged):
             for name in (".", *files):
-                share(f"{folder}/{name}")
+                share(f"{parent}/{name}")
         for _ in range(_ATTEMPTS):
             try:
                 make_folder(entry.path.parent)
                 staged.rename(entry.path)
                 return entry
-            except FileNotFoundError:
-                continue  # gc has just removed the empty parent
             except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                # Whatever the error, the entry may be there: SMB says "permission denied" to the
+                # loser of a race, and NFS may fail the repeat of a rename that has succeeded.
+                if damage_of(entry.path) is None:
+                    return entry
+                if error.errno in _TAKEN:
+                    discard(cache.writable, entry.path)
+                elif error.errno not in _GONE:
                     raise
-            if damage_of(entry.path) is None:
-                return entry
-            discard(cache.writable, entry.path)
     raise HostError(f"cannot install {entry.path}: it keeps changing", "run the command again")
 
 
 def entry_folder(layer: Path, bundle: Bundle, parts: Parts) -> Path:
     """Return an entry's folder, which is named by the digest and the arch of each part."""
     name = "+".join([bundle.digest, *sorted(str(part) for part in parts if part)])
-    return bundles_folder(layer, bundle.name) / bundle.key / name
+    return module_folders(layer, "bundles", bundle.name)[0] / bundle.key / name
 
 
 def damage_of(folder: Path) -> str | None:
     """Return what is wrong with the entry in `folder`, or None."""
+    list_folder(folder.parent)  # until then, NFS may remember that the entry was not there
     try:
         return open_entry(folder).damage()
     except FormatError as error:
         return error.message
+
+
+def _copy(source: Path, target: Path) -> Path:
+    """Copy a folder. Unlike `shutil.copytree`, this sets no mode or time, which may be refused."""
+    for parent, _, files in os.walk(source):
+        (copy := target / os.path.relpath(parent, source)).mkdir()
+        for name in files:
+            shutil.copyfile(f"{parent}/{name}", copy / name)
+    return target

@@ -5,16 +5,15 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
-from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.layers import Cache, module_folders
 from kernelpkg.errors import FormatError
 from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
 from kernelpkg.model import codec, limits
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.codec import Json, expect
-from kernelpkg.model.names import check_digest, slug
+from kernelpkg.model.names import check_digest
 
 
 class Labelled(NamedTuple):
@@ -36,8 +35,8 @@ def read_label(cache: Cache, name: str, version: str) -> Label:
             for digest, item in codec.expect_table(document["bundles"], dict).items()
         }
 
-    for layer in reversed(cache.layers):
-        path = _folder(layer, name) / f"{version}.json"
+    folders = (f for layer in reversed(cache.layers) for f in module_folders(layer, "labels", name))
+    for path in (folder / f"{version}.json" for folder in folders):
         try:
             return codec.decode(read_bounded(path, limits.INDEX_BYTES), str(path), read)
         except (OSError, FormatError):
@@ -52,18 +51,14 @@ def write_label(cache: Cache, name: str, version: str, label: Label) -> None:
         digest: {"key": key, "arch": arch and str(arch)} for digest, (key, arch) in label.items()
     }
     with writing_to(cache.writable):
-        path = _folder(cache.writable, name) / f"{version}.json"
+        path = module_folders(cache.writable, "labels", name)[0] / f"{version}.json"
         write_atomically(path, codec.encode({"bundles": bundles}))
 
 
 def versions_by_digest(cache: Cache, name: str) -> dict[str, list[str]]:
-    files = {file for layer in cache.layers for file in list_folder(_folder(layer, name))}
+    files = {file for folder in cache.folders_of("labels", name) for file in list_folder(folder)}
     found: dict[str, list[str]] = {}
     for version, suffix in sorted(map(os.path.splitext, files)):
         for digest in read_label(cache, name, version) if suffix == ".json" else ():
             found.setdefault(digest, []).append(version)
     return found
-
-
-def _folder(layer: Path, name: str) -> Path:
-    return layer / "labels" / slug(name)

@@ -3,7 +3,6 @@
 import fcntl
 import functools
 import itertools
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 from kernelpkg import log
 from kernelpkg.cache import heartbeat
 from kernelpkg.cache.layers import Cache
-from kernelpkg.files import writing_to
+from kernelpkg.files import list_folder, unique_name, writing_to
 from kernelpkg.model import codec
 
 if TYPE_CHECKING:
@@ -41,8 +40,7 @@ def exclusive(cache: Cache, resource: object, what: str) -> Iterator[None]:
                 lock, holder = kind(f"{stem}.lock"), Path(f"{stem}.holder")
                 if _acquire(lock, holder, cache.patience, what):
                     break
-            stack.callback(lock.release)
-            stack.callback(holder.unlink, missing_ok=True)
+            stack.callback(_release, lock, holder)
             heartbeat.sign(holder)
         stack.enter_context(heartbeat.beating(holder, cache.patience))
         yield
@@ -55,12 +53,14 @@ def _acquire(lock: "BaseFileLock", holder: Path, patience: float, what: str) -> 
         with suppress(TimeoutError):
             lock.acquire(timeout=0)
             return True
+        if is_late := time.monotonic() - seen_alive > _GRACE:
+            list_folder(holder.parent)  # until then, NFS may remember that it was not there
         if heartbeat.is_alive(holder, patience):
             seen_alive = time.monotonic()
             if not announced:
                 log.info(f"waiting for {heartbeat.signer(holder)}, which is {what}")
                 announced = True
-        elif time.monotonic() - seen_alive > _GRACE:
+        elif is_late:
             log.warn(
                 f"{heartbeat.signer(holder)} was {what}, and has been silent for "
                 f"{patience:g} s (KERNELPKG_TIMEOUT); going on without it"
@@ -69,16 +69,26 @@ def _acquire(lock: "BaseFileLock", holder: Path, patience: float, what: str) -> 
         time.sleep(_POLL)
 
 
+def _release(lock: "BaseFileLock", holder: Path) -> None:
+    """Let go of a lock. A file that cannot be removed must not undo the work done under it."""
+    for step in (holder.unlink, lock.release):
+        with suppress(OSError):
+            step()
+
+
 @functools.cache
 def _has_flock(folder: Path) -> bool:
     """Return True if flock works here. Some NFS mounts grant every lock, and Lustre may refuse."""
-    with tempfile.NamedTemporaryFile(dir=folder) as first, open(first.name, "rb+") as second:
-        try:
-            fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except OSError:
-            pass
+    probe = folder / f"{unique_name() * 2}-0.lock"  # gc knows this name, if the file is left
+    try:
+        with probe.open("wb") as first, probe.open("rb+") as second, suppress(OSError):
+            try:
+                fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    finally:
+        with suppress(OSError):
+            probe.unlink()
     log.warn_once(f"flock does not work in {folder}; that is safe, but work may be repeated")
     return False

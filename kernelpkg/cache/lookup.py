@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kernelpkg import log
 from kernelpkg.cache import index_state
 from kernelpkg.cache.entry import DamagedError, Entry, open_entry
-from kernelpkg.cache.layers import Cache, bundles_folder
+from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import FormatError, MissError
 from kernelpkg.files import list_folder
 from kernelpkg.model import refs
@@ -169,7 +169,7 @@ def pinned(wanted: Wanted, pins: Pins) -> dict[str, str] | None:
 
 
 def _folders(cache: Cache, name: str, keys: Collection[str]) -> list[Path]:
-    parents = (bundles_folder(layer, name) / key for layer in cache.layers for key in keys)
+    parents = (top / key for top in cache.folders_of("bundles", name) for key in keys)
     return [parent / entry for parent in parents for entry in list_folder(parent)]
 
 
@@ -192,7 +192,7 @@ def _other_recipes(cache: Cache, wanted: Wanted) -> tuple[Verdict, ...]:
     """Explain a miss by how the module's latest cached builds differ from its sources."""
     if (sources := wanted.sources) is None:
         return ()
-    tops = (bundles_folder(layer, wanted.name) for layer in cache.layers)
+    tops = cache.folders_of("bundles", wanted.name)
     keys = sorted((top / key for top in tops for key in list_folder(top)), key=_age)
     samples = [key / entry for key in keys[:_OTHER_RECIPES] for entry in list_folder(key)[:1]]
     return tuple(

@@ -6,38 +6,75 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from kernelpkg.cache.layers import Cache
-from kernelpkg.files import list_folder, make_folder, unique_name, writing_to
+from kernelpkg.files import list_folder, make_folder, share, unique_name, writing_to
 from kernelpkg.model import codec
 
 _ABANDONED_AFTER = 24 * 3600
+_LONG_NAME = 255
+
+
+def scratch(cache: Cache) -> AbstractContextManager[Path]:
+    """Make a temporary folder in the cache. An OSError in the block becomes a HostError."""
+    return _scratch_in(cache.writable)
+
+
+def build_scratch(cache: Cache) -> AbstractContextManager[Path]:
+    """Make a temporary folder for compilers, which need symbolic links and long names.
+
+    It is in the cache if that has both, and else in TMPDIR, which often has less room.
+    """
+    with scratch(cache) as folder:
+        try:
+            (folder / ("x" * _LONG_NAME)).symlink_to(".")
+            layer = cache.writable
+        except OSError:
+            layer = cache.temporary(f"{cache.writable} lacks symbolic links or long names")
+    return _scratch_in(layer)
 
 
 @contextmanager
-def scratch(cache: Cache) -> Iterator[Path]:
-    """Make a temporary folder in the cache. An OSError in the block becomes a HostError."""
-    with writing_to(cache.writable):
-        sweep(cache.writable)
-        folder = make_folder(_new_path(cache.writable))
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+def temporary_folder(path: Path) -> Iterator[Path]:
+    """Make a folder for the block. A failure to remove it does not undo the block's work."""
+    make_folder(path.parent)
+    path.mkdir(0o700)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def discard(layer: Path, path: Path) -> None:
-    """Rename a path and then delete it, so that no reader sees half a folder."""
+    """Rename a path and then delete it, so that no reader sees half a folder.
+
+    What cannot be deleted yet, such as an open file on NFS, is left for a later `sweep`.
+    """
     doomed = _new_path(layer)
     make_folder(doomed.parent)
     with suppress(FileNotFoundError):
         path.rename(doomed)
-        if doomed.is_dir() and not doomed.is_symlink():
-            shutil.rmtree(doomed, ignore_errors=True)
-        else:
+    if doomed.is_dir() and not doomed.is_symlink():
+        shutil.rmtree(doomed, ignore_errors=True)
+    else:
+        with suppress(OSError):
             doomed.unlink()
+
+
+def time_in(layer: Path) -> int:
+    """Return the time, in nanoseconds, by the clock that dates a layer's files: a file server's."""
+    probe = _new_path(layer)
+    try:
+        make_folder(probe.parent)
+        probe.write_bytes(b"")
+        return probe.stat().st_ctime_ns
+    except OSError:
+        return time.time_ns()
+    finally:
+        with suppress(OSError):
+            probe.unlink()
 
 
 def sweep(layer: Path) -> None:
@@ -70,11 +107,23 @@ def is_gone(process: str) -> bool:
         return False
 
 
+@contextmanager
+def _scratch_in(layer: Path) -> Iterator[Path]:
+    with writing_to(layer):
+        sweep(layer)
+        with temporary_folder(_new_path(layer)) as folder:
+            share(folder)
+            yield folder
+
+
 def _is_abandoned(path: Path) -> bool:
     """Return True if a folder's process has ended or, on another machine, is a day old."""
     if path.name.startswith(_pid_space()):
         return is_gone(path.name.rpartition("-")[0])
-    return time.time() - path.lstat().st_ctime > _ABANDONED_AFTER
+    changed = path.lstat().st_ctime
+    # This machine's clock is cheap to read, and spares most folders a look at the file server's.
+    is_old = time.time() - changed > _ABANDONED_AFTER
+    return is_old and time_in(path.parents[1]) / 1e9 - changed > _ABANDONED_AFTER
 
 
 def _new_path(layer: Path) -> Path:

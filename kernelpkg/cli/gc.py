@@ -6,6 +6,7 @@ import click
 from kernelpkg import log
 from kernelpkg.cache import gc
 from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import time_in
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, print_table
 from kernelpkg.files import writing_to
@@ -41,7 +42,7 @@ def command(max_size: str | None, keep: tuple[Path, ...], dry_run: bool, as_json
     remaining = 0
     for layer in filter(Path.is_dir, cache.own_layers):
         items = gc.survey(layer)
-        doomed = gc.choose(items, limit, kept, time.time())
+        doomed = gc.choose(items, limit, kept, time.time() if dry_run else time_in(layer) / 1e9)
         if not dry_run:
             with writing_to(layer):
                 gc.remove(layer, doomed)

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Literal
 
 from kernelpkg import log
 from kernelpkg.cache.entry import Entry
-from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.layers import Cache, segments_of
 from kernelpkg.cache.lookup import look_up
 from kernelpkg.errors import FormatError, HostError, InputError, KernelpkgError, MissError
 from kernelpkg.host.probe import find_host
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.host import Host
-from kernelpkg.model.names import slug
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import Spec, find, read_pins
 
@@ -116,7 +115,8 @@ class Acquisition:
         """Tell `kernelpkg run` of the miss, unless it has ended."""
         with suppress(OSError):
             folder.mkdir(exist_ok=True)
-            (folder / slug(self.name)).write_text(self.error.message if self.error else self._miss)
+            why = self.error.message if self.error else self._miss
+            (folder / segments_of(self.name)[0]).write_text(f"{self.name}\n{why}")
 
     def _advance(self) -> None:
         """Look in the cache; on a miss, start a job unless the last one has said why it failed."""

@@ -4,7 +4,7 @@ A journal is a folder that they share with `record` or `run`. None of them needs
 
     events/ID.json          a module's name, and what became of it
     manifests/ID/           its manifest and its own files, if this folder is there to take them
-    misses/NAME             why `kernelpkg.get()` did not find a module ready
+    misses/NAME             a module's name, and why `kernelpkg.get()` did not find it ready
     unserved                written by a Python that could not import kernelpkg
 """
 
@@ -27,7 +27,6 @@ from kernelpkg.model import codec, limits, refs
 from kernelpkg.model.codec import Json
 from kernelpkg.model.identity import Inputs
 from kernelpkg.model.manifest import Manifest, parse_manifest
-from kernelpkg.model.names import unslug
 from kernelpkg.runtime.acquire import MISSES
 from kernelpkg.settings import Settings
 from kernelpkg.sources import recorded
@@ -113,8 +112,9 @@ def read(journal: Path) -> list[Event]:
         events.append(Event("flashinfer", "not covered", (journal / "unserved").read_text()))
     hooked = {event.name for event in events}  # the hook waits, and knows what became of a miss
     for path in journal.glob(f"{MISSES}/*"):
-        if (name := unslug(path.name)) not in hooked:
-            events.append(Event(name, "missed", path.read_text()))
+        name, _, why = path.read_text().partition("\n")
+        if (name := name or path.name) not in hooked:  # it is empty if its writer was killed
+            events.append(Event(name, "missed", why))
     cold = {event.name for event in events if event.outcome != "served"}
     longest = {e[:3]: e for e in sorted(events) if e.outcome != "served" or e.name not in cold}
     return list(longest.values())

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg import log
-from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.layers import Cache, segments_of
 from kernelpkg.errors import FormatError, HostError
 from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
 from kernelpkg.model import codec, limits
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json
-from kernelpkg.model.names import slug
 from kernelpkg.settings import Settings
 
 Times = Mapping[str, float]  # microseconds, by variant
@@ -36,24 +35,26 @@ class TuningRecords:
         self._exchange = settings.tuning_folder  # how `record` and `run` collect and bring results
         self._use_shipped = settings.shipped_tuning
         self._subject = {"bundle": bundle.digest, "model": device.model, "key": key}
-        self._folder = Path(slug(bundle.name), bundle.digest, _segment(device.model))
+        below = Path(bundle.digest, _segment(device.model))
+        self._folders = [name / below for name in segments_of(bundle.name)]
         self._device, self._file = _segment(device.uuid), f"{_segment(key)}.json"
 
     def own(self) -> list[Results]:
         """Return this device's records, from the last layer to the first."""
-        return [self._read(top / self._folder / self._device / self._file) for top in self._tops()]
+        folders = (top / folder for top in self._tops() for folder in self._folders)
+        return [self._read(folder / self._device / self._file) for folder in folders]
 
     def shipped(self) -> Iterator[Results]:
         """Yield the records of every device of this model, if the user has allowed them."""
         tops = [*filter(None, [self._exchange]), *self._tops()] if self._use_shipped else []
-        for top in tops:
-            for device in list_folder(top / self._folder):
-                yield self._read(top / self._folder / device / self._file)
+        for folder in (top / folder for top in tops for folder in self._folders):
+            for device in list_folder(folder):
+                yield self._read(folder / device / self._file)
 
     def save(self, measured: Results) -> None:
         """Add to this device's record. If it cannot be written, only warn."""
         kept = {bucket: t for results in reversed(self.own()) for bucket, t in results.items()}
-        relative = self._folder / self._device / self._file
+        relative = self._folders[0] / self._device / self._file
         data = self._encode({**kept, **measured})
         try:
             if measured:
