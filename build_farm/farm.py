@@ -5,7 +5,6 @@ import resource
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from build_farm.assemble import stage_files
 from build_farm.cell_build import BuildContext, CellBuild
@@ -13,9 +12,9 @@ from build_farm.plan.cell import Cell, CellResult, Destination
 from build_farm.progress import showing_progress
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.locks import exclusive
-from kernelpkg.cache.scratch import scratch
+from kernelpkg.cache.scratch import build_scratch, temporary_folder
 from kernelpkg.errors import KernelpkgError
-from kernelpkg.files import writing_to
+from kernelpkg.files import unique_name, writing_to
 
 # Each lock costs a file descriptor and a thread. Further cells go unlocked, which is still correct.
 _MOST_LOCKS = 500
@@ -27,13 +26,13 @@ def build_cells(cells: Sequence[Cell], context: BuildContext, to: Destination) -
         return []
     with showing_progress(context.scheduler, len(cells)) as report, ExitStack() as stack:
         stack.callback(context.history.save)
-        top = stack.enter_context(scratch(context.cache))
+        top = stack.enter_context(build_scratch(context.cache))
         locks = _lock(cells, context.cache, stack)
 
         async def build_one(cell: Cell) -> CellResult:
             try:
-                with writing_to(context.cache.writable), TemporaryDirectory(dir=top) as folder:
-                    result = await _build(cell, context, to, Path(folder))
+                with writing_to(top), temporary_folder(top / unique_name()) as folder:
+                    result = await _build(cell, context, to, folder)
             except KernelpkgError as error:
                 result = cell.failed(error)
             locks[_lock_name(cell)].close()
