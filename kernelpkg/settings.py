@@ -11,6 +11,7 @@ from kernelpkg.errors import InputError
 from kernelpkg.files import read_users_file
 from kernelpkg.model import limits, user_toml
 from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cuda, ptx_error
+from kernelpkg.setting_lists import path_of, spell_registry, split_folders, split_registries
 
 _PREFIX = "KERNELPKG_"
 _FILE_NAME = "kernelpkg.toml"
@@ -50,7 +51,8 @@ class Settings(NamedTuple):
         for field, value in self._asdict().items():
             items = value if type(value) is tuple else () if value is None else (value,)
             separator = ":" if field == "path" else ","
-            variables[_PREFIX + field.upper()] = separator.join(map(str, items))
+            spell = spell_registry if field == "registry" else str
+            variables[_PREFIX + field.upper()] = separator.join(map(spell, items))
         return variables
 
 
@@ -130,24 +132,17 @@ def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:
 def _parse(field: str, value: object, origin: str, base: Path) -> object:
     """Parse one setting. Errors call it `origin`, and relative paths start at `base`."""
     value = list(value) if type(value) is tuple else value
-    if field == "registry":  # a comma in a URL's user or password does not end the URL
-        texts = user_toml.texts_of(value, origin)
-        value = [re.sub(r"://[^/?\s]*@", lambda m: m[0].replace(",", "%2C"), t) for t in texts]
 
     def items(separator: str) -> list[str]:
         parts = (p for text in user_toml.texts_of(value, origin) for p in re.split(separator, text))
         return [part.strip() for part in parts if part.strip()]
 
-    def path(text: str) -> Path:
-        return (base / os.path.expanduser(text)).absolute()
-
     match field:
         case "cache" | "lock" | "ca_bundle" | "journal" | "tuning_folder":
-            return path(user_toml.text_of(value, origin))
-        case "path":
-            return tuple(map(path, items(":")))
-        case "registry":
-            return tuple(url if "://" in url else str(path(url)) for url in _rejoined(items(",")))
+            return path_of(user_toml.text_of(value, origin), base)
+        case "path" | "registry":
+            split = split_folders if field == "path" else split_registries
+            return tuple(i for text in user_toml.texts_of(value, origin) for i in split(text, base))
         case "trusted_keys":
             return tuple(items(r"[\s,;]"))
         case "tokens":
@@ -169,18 +164,6 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
             except InputError as error:
                 raise InputError(f"{origin}: {error.message}", error.hint) from None
     return user_toml.text_of(value, origin)
-
-
-def _rejoined(pieces: list[str]) -> list[str]:
-    """Join the pieces of each URL that was split at a comma in its password or query."""
-    whole: list[str] = []
-    for piece in pieces:
-        last = whole[-1] if whole and "://" in whole[-1] and "://" not in piece else None
-        if last and not piece.startswith(("/", "~", ".")) and ("?" in last or "@" in piece):
-            whole[-1] += f",{piece}"
-        else:
-            whole.append(piece)
-    return whole
 
 
 def _seconds(text: str, origin: str) -> float:

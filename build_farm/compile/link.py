@@ -17,6 +17,12 @@ from kernelpkg.model.bundle import LIBRARY_NAME
 from kernelpkg.model.identity import Inputs
 
 _DRIVER_FUNCTION = re.compile(r"cu[A-Z]\w+")
+# Runs each of g++'s programs with -rpath changed to -rpath-link, which the library does not record.
+# It has no comma, since g++ splits the option there.
+_WITHOUT_RPATH = (
+    "/bin/sh,-c,for word; do shift; case $word in -rpath|--rpath|-rpath=*|--rpath=*) "
+    'word=-rpath-link${word#*-rpath};; esac; set -- "$@" "$word"; done; exec "$@",sh'
+)
 _EMBEDDED = """\
 .section .rodata
 .balign 16
@@ -66,6 +72,9 @@ class Link(NamedTuple):
         # Link without libcuda first. If the code calls the driver, link again with a stub of it.
         flags = [flag for flag in self.flags if flag != "-lcuda"]
         image = _link(task_dir, files, flags, last)
+        if elf.read_library(image).rpath:  # conda's g++ adds its own folder to all that it links
+            last = [*last, "-wrapper", _WITHOUT_RPATH]
+            image = _link(task_dir, files, flags, last)
         if called := list(filter(_DRIVER_FUNCTION.fullmatch, elf.read_library(image).undefined)):
             (task_dir.folder / "driver.c").write_text("".join(f"void {f}(){{}}\n" for f in called))
             task_dir.run('"$CXX" -x c -shared -fPIC -Wl,-soname,libcuda.so.1 driver.c -o driver.so')

@@ -64,9 +64,8 @@ def host_of(
 
 
 def visible_gpus() -> list[Gpu]:
-    gpus = _all_gpus()
-    order = visible_indices([gpu.uuid for gpu in gpus], os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return [gpus[index] for index in order]
+    """Return the working GPUs that CUDA_VISIBLE_DEVICES shows."""
+    return [slot for slot in _visible_slots() if isinstance(slot, Gpu)]
 
 
 def visible_indices(uuids: Sequence[str], selection: str | None) -> list[int]:
@@ -78,7 +77,7 @@ def visible_indices(uuids: Sequence[str], selection: str | None) -> list[int]:
         if entry.isdecimal():
             matches = [int(entry)] if int(entry) < len(uuids) else []
         elif entry.startswith("MIG-"):
-            matches = [0] if uuids else []  # a host that uses MIG has one GPU model
+            matches = [i for i, uuid in enumerate(uuids) if uuid][:1]  # such a host has one model
         else:
             matches = [i for i, uuid in enumerate(uuids) if entry and uuid.startswith(entry)]
         if len(matches) != 1:
@@ -87,11 +86,18 @@ def visible_indices(uuids: Sequence[str], selection: str | None) -> list[int]:
     return indices
 
 
+def _visible_slots() -> list[Gpu | str]:
+    uuids = [slot.uuid if isinstance(slot, Gpu) else "" for slot in _slots()]
+    return [_slots()[i] for i in visible_indices(uuids, os.environ.get("CUDA_VISIBLE_DEVICES"))]
+
+
 def _required_gpus() -> list[Gpu]:
     if gpus := visible_gpus():
         return gpus
-    why = " (CUDA_VISIBLE_DEVICES hides them all)" if _all_gpus() else ""
-    why = why or "".join(f" (NVML: {failure})" for failure in _nvml_failures)
+    faults = [slot for slot in _visible_slots() or _slots() if isinstance(slot, str)]
+    why = "".join(f" (NVML: {failure})" for failure in (*_nvml_failures, *faults))
+    if _all_gpus() and not _visible_slots():
+        why = f" (CUDA_VISIBLE_DEVICES hides them all){why}"
     raise HostError(f"no GPU was found{why}, and no arch is declared", _DECLARE)
 
 
@@ -107,8 +113,13 @@ def _declared(arch: Arch, settings: Settings) -> Host:
     return host_of(arch, settings.cuda, settings.gpu)
 
 
+def _all_gpus() -> list[Gpu]:
+    return [slot for slot in _slots() if isinstance(slot, Gpu)]
+
+
 @functools.cache
-def _all_gpus() -> tuple[Gpu, ...]:
+def _slots() -> tuple[Gpu | str, ...]:
+    """Return each GPU that NVML counts, or its fault. One that fell off the bus still counts."""
     if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu"))):
         return ()  # no driver, so skip the slow import
     import pynvml
@@ -121,16 +132,16 @@ def _all_gpus() -> tuple[Gpu, ...]:
     try:
         driver = pynvml.nvmlSystemGetDriverVersion()
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-        return tuple(
-            Gpu(
-                pynvml.nvmlDeviceGetName(handle),
-                Arch(*pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
-                pynvml.nvmlDeviceGetUUID(handle),
-                driver,
-                Cuda(cuda // 1000, cuda % 1000 // 10),
-            )
-            for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        )
+        found: list[Gpu | str] = []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
+                arch = Arch(*pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+                found.append(Gpu(name, arch, uuid, driver, Cuda(cuda // 1000, cuda % 1000 // 10)))
+            except pynvml.NVMLError as error:
+                found.append(f"GPU {index}: {error}")
+        return tuple(found)
     except pynvml.NVMLError as error:
         raise HostError(f"the NVIDIA driver cannot describe a GPU: {error}", _DECLARE) from None
     finally:
