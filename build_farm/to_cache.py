@@ -37,5 +37,10 @@ class ToCache:
     def deliver(self, cell: Cell, staged: Path, bundle: Bundle) -> CellResult:
         entry = install(self._cache, staged, bundle)
         if cell.host and (reason := cell.why_unusable(bundle)):
-            raise BuildError(f"it was built, but it {reason}", "run `kernelpkg doctor` to see why")
+            hint = "run `kernelpkg doctor` to see why"
+            if "glibcxx" in reason or "cxxabi" in reason:
+                hint = (
+                    "set CXX to a g++ no newer than this Python's libstdc++, such as the system's"
+                )
+            raise BuildError(f"it was built, but it {reason}", hint)
         return cell.result("built")._replace(digest=bundle.digest, entry=entry)

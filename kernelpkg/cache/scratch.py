@@ -13,7 +13,7 @@ from kernelpkg.cache.layers import Cache
 from kernelpkg.files import list_folder, make_folder, share, unique_name, writing_to
 from kernelpkg.model import codec
 
-_ABANDONED_AFTER = 24 * 3600
+_DAY = 24 * 3600
 _LONG_NAME = 255
 
 
@@ -77,6 +77,13 @@ def time_in(layer: Path) -> int:
             probe.unlink()
 
 
+def is_a_day_old(layer: Path, path: Path) -> bool:
+    """Return True if a path in `layer` has not changed for a day."""
+    changed = path.lstat().st_ctime
+    # This machine's clock is cheap to read, and spares most paths a look at the file server's.
+    return time.time() - changed > _DAY and time_in(layer) / 1e9 - changed > _DAY
+
+
 def sweep(layer: Path) -> None:
     """Remove what killed processes left behind."""
     for name in list_folder(layer / "tmp"):
@@ -120,10 +127,7 @@ def _is_abandoned(path: Path) -> bool:
     """Return True if a folder's process has ended or, on another machine, is a day old."""
     if path.name.startswith(_pid_space()):
         return is_gone(path.name.rpartition("-")[0])
-    changed = path.lstat().st_ctime
-    # This machine's clock is cheap to read, and spares most folders a look at the file server's.
-    is_old = time.time() - changed > _ABANDONED_AFTER
-    return is_old and time_in(path.parents[1]) / 1e9 - changed > _ABANDONED_AFTER
+    return is_a_day_old(path.parents[1], path)
 
 
 def _new_path(layer: Path) -> Path:

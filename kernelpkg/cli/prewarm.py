@@ -30,7 +30,7 @@ def command(modules: Many, dry_run: bool, as_json: bool, job: Path | None, **fla
     """
     settings = load_settings(**flags)
     if job:
-        _run_worker(job, settings)
+        _run_worker(job.absolute(), settings)
         return
     supply = new_supply(settings, dry_run)
     report(supply.build(supply.download(wants_of(modules, settings))), as_json)

@@ -10,7 +10,7 @@ from kernelpkg.cache import heartbeat
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.errors import HostError, MissError
-from kernelpkg.files import make_folder
+from kernelpkg.files import make_folder, writing_to
 from kernelpkg.model import codec
 from kernelpkg.model.host import Host
 from kernelpkg.runtime.queue import ID_LENGTH, Queue
@@ -53,26 +53,32 @@ def start_or_join(cache: Cache, settings: Settings, wanted: Wanted, host: Host) 
     context, encoded = Context.of_caller(settings), encode_request(wanted, host)
     queue = Queue(cache.writable / "jobs" / context.digest[:ID_LENGTH])
     request = queue.folder / codec.sha256(encoded)[:ID_LENGTH]
-    with scratch(cache) as folder:
-        for turn in range(_RACES):
+    with writing_to(cache.writable):
+        for _ in range(_RACES):
+            if not request.exists():
+                with scratch(cache) as draft:
+                    write_request(draft, encoded, wanted)
+                    if not _add(draft, request):
+                        continue
             # Another caller may claim first, and a worker that ends removes the empty queue.
             with suppress(FileExistsError, FileNotFoundError):
-                if not request.exists():
-                    write_request(draft := folder / str(turn), encoded, wanted)
-                    _add(draft, request)
                 return Job(request, _worker(queue, context, cache.patience))
     hint = f"run `{wanted.command('prewarm')}`"
     raise MissError(f"cannot start a background job in {queue.folder}", hint)
 
 
-def _add(draft: Path, request: Path) -> None:
-    make_folder(request.parent)
+def _add(draft: Path, request: Path) -> bool:
+    """Move a request onto its queue. Return False if the queue was removed meanwhile."""
     try:
+        make_folder(request.parent)
         draft.rename(request)
+    except (FileExistsError, FileNotFoundError):
+        return False
     except OSError as error:
         # Another caller may have been first, and the worker may even have served that by now.
         if error.errno != errno.ENOTEMPTY and not request.exists():
             raise
+    return True
 
 
 def _worker(queue: Queue, context: Context, patience: float) -> Path:

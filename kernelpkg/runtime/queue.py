@@ -13,26 +13,39 @@ the other, and no request is left behind.
 """
 
 import os
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg.cache import heartbeat
-from kernelpkg.cache.scratch import discard
+from kernelpkg.cache.scratch import discard, is_a_day_old
 from kernelpkg.errors import FormatError, KernelpkgError, MissError
 from kernelpkg.files import list_folder, read_bounded, write_atomically
 from kernelpkg.model import codec, limits
 from kernelpkg.model.codec import Json
 
 ID_LENGTH = 32
+_ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
 
 
 class Queue(NamedTuple):
     folder: Path
 
     def requests(self) -> list[str]:
-        names = list_folder(self.folder)
-        return [name for name in names if len(name) == ID_LENGTH and "." not in name]
+        return list(filter(_ID.fullmatch, list_folder(self.folder)))
+
+    def in_order(self, requests: Iterable[str]) -> list[str]:
+        """Return these requests, oldest first, which is how a caller is likely to need them."""
+
+        def added(request: str) -> int:
+            try:
+                return os.stat(f"{self.folder}/{request}").st_mtime_ns
+            except OSError:
+                return 0
+
+        return sorted(requests, key=added)
 
     def finish(self, request: str, error: KernelpkgError | None) -> None:
         """Record a request's outcome, and then take it off the queue."""
@@ -100,12 +113,16 @@ class Queue(NamedTuple):
 
 
 def remove_abandoned(layer: Path) -> None:
-    """Remove each queue whose worker was killed and has no successor. A caller would ask again."""
-    for name in list_folder(layer / "jobs"):
-        claim = Queue(layer / "jobs" / name).latest_claim()
-        if heartbeat.has_ended(claim) or heartbeat.has_ended(claim.with_suffix(".ended")):
-            with suppress(OSError):
-                discard(layer, claim.parent)
+    """Remove each queue whose worker was killed, or that nobody has used for a day.
+
+    A caller that still waits on it asks again.
+    """
+    for name in filter(_ID.fullmatch, list_folder(layer / "jobs")):
+        claim = Queue(folder := layer / "jobs" / name).latest_claim()
+        with suppress(OSError):
+            was_killed = any(map(heartbeat.has_ended, (claim, claim.with_suffix(".ended"))))
+            if was_killed or is_a_day_old(layer, claim if claim.exists() else folder):
+                discard(layer, folder)
 
 
 def _number(name: str) -> int:

@@ -51,7 +51,6 @@ def encode_request(wanted: Wanted, host: Host) -> bytes:
 
 
 def write_request(folder: Path, encoded: bytes, wanted: Wanted) -> None:
-    folder.mkdir()
     (folder / _FILE).write_bytes(encoded)
     sources = wanted.sources
     if sources and sources.manifest.generated and sources.manifest.kind != "files":

@@ -43,8 +43,11 @@ class Worker:
 
     def run(self) -> None:
         """Serve the queue until it is idle, or until callers have given it to another worker."""
+        if not self._queue.is_owned_by(self._claim):
+            return
         with suppress(OSError):
             heartbeat.sign(self._claim, flags=0)
+        self._tidy()  # now too, since in a crash loop no worker lives until it is idle
         with heartbeat.beating(self._claim, self._patience):
             try:
                 self._serve()
@@ -57,15 +60,18 @@ class Worker:
         while self._queue.is_owned_by(self._claim):
             self._taken = {name: step for name, step in self._taken.items() if not _is_over(step)}
             if sum(not step.done() for step in self._taken.values()) < 2 * MODULES_AT_ONCE:
-                self._take([name for name in self._queue.requests() if name not in self._taken])
+                self._take(self._queue.in_order({*self._queue.requests()} - {*self._taken}))
             if self._taken:
                 busy_at = time.monotonic()
             elif time.monotonic() - busy_at > _IDLE:
-                sweep(layer := self._queue.folder.parents[1])
-                remove_abandoned(layer)
+                self._tidy()
                 if self._queue.close(self._claim):
                     return
             time.sleep(_POLL)
+
+    def _tidy(self) -> None:
+        sweep(layer := self._queue.folder.parents[1])
+        remove_abandoned(layer)
 
     def _take(self, names: list[str]) -> None:
         """Start these requests. They see no index, outage or package older than they are."""

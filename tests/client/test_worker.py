@@ -7,8 +7,9 @@ import sys
 import pytest
 
 import kernelpkg
+from kernelpkg.cache import scratch
 from kernelpkg.runtime import spawn
-from kernelpkg.runtime.queue import Queue
+from kernelpkg.runtime.queue import Queue, remove_abandoned
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.local import load_sources
 from kernelpkg.sources.snapshot import copy_own_inputs
@@ -110,6 +111,25 @@ def test_a_request_that_comes_as_the_worker_leaves_keeps_it(tmp_path):
     assert not queue.close(claim) and queue.is_owned_by(claim)
     queue.finish("1" * 32, None)
     assert queue.close(claim) and not queue.folder.exists()
+
+
+def test_requests_are_served_oldest_first(tmp_path):
+    names = [digit * 32 for digit in "b1c"]
+    for added, name in enumerate(names):
+        (tmp_path / name).mkdir()
+        os.utime(tmp_path / name, (added, added))
+    assert Queue(tmp_path).in_order(Queue(tmp_path).requests()) == names
+
+
+def test_the_queue_of_another_machine_is_removed_after_a_day(cache, monkeypatch):
+    (theirs := cache / "jobs" / ("a" * 32)).mkdir(parents=True)
+    (theirs / "1.claim").write_text(f"{'0' * 12}-1 elsewhere")
+    (not_ours := cache / "jobs" / "notes").mkdir()
+    remove_abandoned(cache)
+    assert theirs.exists()
+    monkeypatch.setattr(scratch, "_DAY", -1)
+    remove_abandoned(cache)
+    assert list((cache / "jobs").iterdir()) == [not_ours]
 
 
 @pytest.mark.slow

@@ -164,6 +164,16 @@ def test_an_rpath_is_refused(tmp_path):
     assert "ties the library to this machine" in build_one(folder, code=1)["error"]
 
 
+def test_the_rpath_that_condas_gxx_adds_is_left_out(tmp_path):
+    (specs := tmp_path / "specs").write_text(f"*link:\n+ %{{!static:-rpath {tmp_path}}}\n\n")
+    (gxx := tmp_path / "g++").write_text(f'#!/bin/sh\nexec {real().cxx.path} -specs={specs} "$@"')
+    gxx.chmod(0o755)
+    folder = library(tmp_path / "m", {"a.cc": 'extern "C" int answer() { return 42; }'})
+    cell = build_one(folder, env={"CXX": gxx})
+    assert not elf.read_library(image_of(cell)).rpath
+    assert ctypes.CDLL(f"{cell['path']}/module.so").answer() == 42
+
+
 def test_the_elf_reader_raises_only_format_errors(tmp_path):
     cell = build_one(quick_module(tmp_path / "m"), "--arch=9.0a")
     cubin = Path(cell["path"], "k.cubin").read_bytes()
