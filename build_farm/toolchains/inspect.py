@@ -14,8 +14,9 @@ from subprocess import DEVNULL, PIPE, STDOUT
 
 from build_farm.toolchains import observer
 from build_farm.toolchains.toolchain import HostCompiler, Toolchain
+from kernelpkg.cache.scratch import temporary_folder
 from kernelpkg.errors import FormatError, HostError
-from kernelpkg.files import list_folder, make_folder, write_atomically, writing_to
+from kernelpkg.files import list_folder, make_folder, unique_name, write_atomically, writing_to
 from kernelpkg.model import codec, elf
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.limits import MIB
@@ -105,12 +106,23 @@ class Inspector:
         problem = f"it needs a C compiler for this machine, to observe a build, and {problem}"
         return toolchain._replace(problem=problem, lacks_gxx=True)
 
+    def _print(self, command: Sequence[str]) -> str:
+        """Return what a command prints. Even a dry run of nvcc needs a TMPDIR that it can write."""
+        with suppress(OSError):
+            return _run(command, TMPDIR=str(self._temp_folder()))
+        return _run(command)
+
+    def _temp_folder(self) -> Path:
+        return make_folder(self._cache_dir) if self._cache_dir else Path(tempfile.gettempdir())
+
     def _compile(self, command: Sequence[str]) -> str:
         """Return, in hex, the file that a compiler's command makes. /tmp may be read-only."""
-        top = self._cache_dir or Path(tempfile.gettempdir())
-        with writing_to(top), tempfile.TemporaryDirectory(dir=make_folder(top)) as folder:
-            _run([*command, "-o", f"{folder}/output"], TMPDIR=folder)
-            return Path(folder, "output").read_bytes().hex()
+        with (
+            writing_to(self._cache_dir or "TMPDIR"),
+            temporary_folder(self._temp_folder() / unique_name()) as folder,
+        ):
+            _run([*command, "-o", f"{folder}/output"], TMPDIR=str(folder))
+            return (folder / "output").read_bytes().hex()
 
     def _with_parts(self, found: Toolchain, cxx: HostCompiler) -> Toolchain:
         """Add nvcc's archs and folders. `--dryrun` names them, even through a wrapper script."""
@@ -203,7 +215,7 @@ class Inspector:
                 stored, _, kept = path.read_text().partition("\n")
                 output = kept if stored == checksum(kept) else None
         if output is None:
-            output = (run or _run)(command)
+            output = (run or self._print)(command)
             if path:
                 with suppress(OSError):
                     write_atomically(path, f"{checksum(output)}\n{output}".encode())
