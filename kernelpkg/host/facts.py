@@ -8,6 +8,7 @@ python                                  as in 3.12
 package:NAME                            the version of an installed distribution
 file:NAME/PATH                          a hash of one file of an installed package
 sources:NAME                            a hash of the kernel sources in an installed package
+variable:NAME                           the value of an environment variable, or `unset`
 """
 
 import functools
@@ -53,6 +54,8 @@ def lookup(name: str) -> str | None:
             return _file_hash(path)
         case "sources", ":", package if package.isidentifier():
             return _sources_hash(package)
+        case "variable", ":", variable:
+            return os.environ.get(variable) or "unset"
     return None
 
 
