@@ -46,12 +46,14 @@ class CacheAdapter(NamedTuple):
     strip: str = ""  # a prefix of a module's paths that is not part of the cache
 
     # "usual": `run` uses the tool's own folder, and `record` an empty one.
-    # "private": both use a temporary folder; `run` keeps new tuning results in kernelpkg's cache.
+    # "private": both use a temporary folder; `run` keeps new files in kernelpkg's cache, apart for
+    # each binding. This suits a tool whose own key would confuse two of them.
     # "shared": both use the tool's own folder.
     # "fixed": the same, and the variable is not set even if that folder is read-only.
     placement: Literal["usual", "private", "shared", "fixed"] = "usual"
     also_in: Callable[[], Iterable[Path]] = tuple  # more folders that a private one starts from
-    sets: Mapping[str, str] = MappingProxyType({})  # more variables, to turn the cache on
+    # More variables, to turn the cache on. `{folder}` in a value stands for the cache's folder.
+    sets: Mapping[str, str] = MappingProxyType({})
     sets_offline: Mapping[str, str] = MappingProxyType({})  # if it is seeded and OFFLINE is set
     chosen_by: tuple[str, ...] = ENGINES_WITH_DEFAULTS  # modules that set the variable if unset
     temporary_in: tuple[str, ...] = ()  # functions that set it to a folder which must stay empty
@@ -66,6 +68,14 @@ class CacheAdapter(NamedTuple):
     @property
     def is_tuning(self) -> bool:
         return self.verb == "tuned"
+
+    @property
+    def is_kept(self) -> bool:
+        """True if `run` keeps what the tool adds to a private folder.
+
+        kernelpkg's own tuner, whose adapter has markers, keeps its own results.
+        """
+        return (self.is_tuning or self.placement == "private") and not self.markers
 
     def holds(self, path: str) -> bool:
         """Return True if the file is one to record and to seed."""

@@ -49,7 +49,7 @@ class Session:
             where = places[adapter.variable]
             self.folders[adapter.name] = [self._folder(adapter, where.folder)]
             if adapter.placement != "fixed" and (where.is_private or where.is_default):
-                self._set_defaults(adapter.sets)
+                self._set_defaults(adapter)
                 self.environment[adapter.variable] = str(where.folder)
 
     def restore_tuning(self) -> None:
@@ -66,7 +66,7 @@ class Session:
     def seed(self, adapter: CacheAdapter, files: Mapping[str, Path]) -> None:
         """Seed a cache now, and each folder that the command moves it to later."""
         self._seeds[adapter.name] |= files
-        self._set_defaults(adapter.sets)
+        self._set_defaults(adapter)
         if self._settings.offline:
             self.environment |= adapter.sets_offline
         with self._seeding:
@@ -132,22 +132,20 @@ class Session:
             "hooks": [(module, f"{hook.__module__}:{hook.__name__}") for module, hook in hooks],
         }
 
-    def _set_defaults(self, variables: Mapping[str, str]) -> None:
-        self.environment |= {k: v for k, v in variables.items() if k not in os.environ}
+    def _set_defaults(self, adapter: CacheAdapter) -> None:
+        folder = self._places[adapter.variable].folder
+        unset = (name for name in adapter.sets if name not in os.environ)
+        self.environment |= {name: adapter.sets[name].format(folder=folder) for name in unset}
 
     def _folder(self, adapter: CacheAdapter, path: Path) -> Folder:
         return Folder(adapter, path / adapter.within, self._began)
 
     def _with_kept_results(self) -> list[Folder]:
-        """Return the tuners' folders that the user has not named.
-
-        kernelpkg's own tuner, whose adapter has markers, is left out: it keeps its own results.
-        """
+        """Return the folders whose new files are kept, unless the user has named them."""
         return [
             own
             for own, *_ in self.folders.values()
-            if own.adapter.is_tuning and not own.adapter.markers
-            if own.adapter.variable in self.environment
+            if own.adapter.is_kept and own.adapter.variable in self.environment
         ]
 
 

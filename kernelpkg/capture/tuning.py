@@ -1,4 +1,7 @@
-"""Keep the tuning results that a command measured, for later commands on the same GPUs."""
+"""Keep what a command added to a private cache, for later commands with the same binding.
+
+Tuning results are kept for the GPUs that measured them.
+"""
 
 from pathlib import Path
 
@@ -32,7 +35,7 @@ def keep_results(folder: Folder, settings: Settings) -> None:
                 for name in names:
                     write_atomically(kept / name, (folder.path / name).read_bytes())
     except HostError as error:
-        log.warn(f"the tuning results are not kept: {error}")
+        log.warn(f"{folder.adapter.name}: the new results are not kept: {error}")
 
 
 def _kept_at(adapter: CacheAdapter, settings: Settings) -> Path:
@@ -40,5 +43,5 @@ def _kept_at(adapter: CacheAdapter, settings: Settings) -> Path:
         binding = [adapter.requirements(host) for host in probe.find_hosts(settings)]
     except HostError:
         binding = []
-    devices = sorted(gpu.uuid for gpu in probe.visible_gpus())
+    devices = sorted(gpu.uuid for gpu in probe.visible_gpus()) if adapter.is_tuning else []
     return Path("tuning", f"+{adapter.name}", codec.digest_of([binding, devices])[:32])
