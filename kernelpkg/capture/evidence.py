@@ -49,6 +49,7 @@ def gather(session: Session, sightings: Mapping[int, Sighting]) -> Evidence:
     timed = {event["id"]: event for event in events["work"]}.values()  # the later note wins
     work = [Work(e["tool"], e["verb"], e["what"], e["seconds"]) for e in timed]
     work += _compiler_runs(session, {e["pid"]: e for e in events["spawn"]}, sightings)
+    work += (_in_process(session, e) for e in {e["id"]: e for e in events["compile"]}.values())
     hits = Counter(event["tool"] for event in events["hit"])
     keys: defaultdict[str, list[Key]] = defaultdict(list)
     used: defaultdict[str, set[str]] = defaultdict(set)
@@ -96,6 +97,21 @@ def _compiler_runs(
             yield Work(owner.name, "compiled", f"{what} with {compiler}", sighting.seconds)
         else:
             yield Work(compiler, "compiled", what, sighting.seconds, caller, covered=False)
+
+
+def _in_process(session: Session, event: Json) -> Work:
+    """Return a compile that started no process. It belongs to the cache that holds its output."""
+    holders = {
+        str(folder.path.resolve()): folder.adapter
+        for folders in session.folders.values()
+        for folder in folders
+        if event["output"] and folder.adapter.verb == "compiled"
+        if Path(event["output"]).is_relative_to(folder.path.resolve())
+    }
+    work = Work(event["compiler"], "compiled", event["what"], event["seconds"])
+    if owner := holders.get(max(holders, key=len, default="")):
+        return work._replace(tool=owner.name, covered=bool(owner.files))
+    return work._replace(caller=event["caller"], covered=False)
 
 
 def _owns(adapter: CacheAdapter, session: Session, caller: str, source: str) -> bool:
