@@ -1,56 +1,23 @@
 """Every cache that `record` and `run` know. docs/adapters.md says how to add one."""
 
-import os
 from functools import partial
 
-from kernelpkg.adapters import inductor, triton, tvm_ffi, vllm
-from kernelpkg.adapters.defaults import in_home, in_temp, sglang_root
+from kernelpkg.adapters import cute, deepgemm, inductor, tensorrt_llm, triton, tvm_ffi, vllm
+from kernelpkg.adapters.defaults import in_home, sglang_root
 from kernelpkg.adapters.flashinfer import caches as flashinfer
-from kernelpkg.capture.adapter import (
-    ENGINES_WITH_DEFAULTS,
-    FOLDERS,
-    HOST_CODE,
-    CacheAdapter,
-    packages,
-)
-from kernelpkg.host.facts import package_folder
-
-_SGLANG_KERNELS = ("sgl-kernel", "sglang-kernel")
-
-
-def _deepgemm_default() -> str:
-    """Return DeepGEMM's own folder, which moved when it took up the library deep_jit."""
-    if os.path.isdir(f"{package_folder('deep_gemm')}/include/deep_jit"):
-        return os.environ.get("DJ_JIT_CACHE_DIR") or "~/.dj"
-    return "~/.deep_gemm"
-
+from kernelpkg.capture.adapter import HOST_CODE, CacheAdapter, packages
 
 _OTHERS = (
-    CacheAdapter(
-        "deepgemm",
-        "DG_JIT_CACHE_DIR",
-        _deepgemm_default,
-        separator=":",
-        binds=(*packages("deep-gemm", "sgl-deep-gemm", "vllm", *_SGLANG_KERNELS), "cuda"),
-        dotfile=".committed",  # without it, recent releases compile the entry again
-        entry=FOLDERS,
-        chosen_by=("vllm", *ENGINES_WITH_DEFAULTS),
-    ),
     CacheAdapter(
         "tilelang",
         "TILELANG_CACHE_DIR",
         in_home(".tilelang/cache"),
         # Its own key leaves out nvcc and tvm-ffi, and the GPU that its autotuner measured.
         binds=(*packages("tilelang", "apache-tvm-ffi"), *HOST_CODE, "glibc", "cuda", "gpu"),
+        # Not 0.1.11's frontend/, whose key leaves out the functions that a kernel calls.
         files=r"(.*/)?(kernels|autotuner|cuda-binaries)/.+",
         entry=r"(.*/)?(kernels|autotuner|cuda-binaries)/[^/]+",
         callers=("tilelang", "tvm"),
-    ),
-    CacheAdapter(
-        "cute-dsl",
-        "CUTE_DSL_CACHE_DIR",
-        in_temp("{user}/cutlass_python_cache"),
-        binds=(*flashinfer.CUTE, *HOST_CODE),
     ),
     # What the driver compiles from PTX. It files each entry under its own version.
     CacheAdapter(
@@ -66,7 +33,7 @@ _OTHERS = (
         within="flashinfer/autotune",
         binds=(*packages("sglang"), *flashinfer.TUNED),
         verb="tuned",
-        files=r".*\.json",
+        files=r"(?!.*/runs/).*\.json",  # it never reads those
         rewrites=True,
         chosen_by=(),
     ),
@@ -84,14 +51,7 @@ _OTHERS = (
 # These are not recorded. They are watched, so that a start which adds to one is not called warm.
 _watched = partial(CacheAdapter, files="", markers=r".*\.(so|o|cubin)", placement="fixed")
 _WATCHED = (
-    _watched("quack", "QUACK_CACHE_DIR", in_temp("{user}/quack_cache")),
-    _watched(
-        "flash-attention-cute",
-        "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
-        in_temp("{user}/flash_attention_cute_dsl_cache"),
-    ),
-    _watched("sglang-cute", "SGLANG_CACHE_DIR", sglang_root, within="cute_aot"),
-    _watched("sglang-cute-aot", "SGLANG_CUTE_AOT_CACHE_DIR", lambda: "/dev/null"),
+    _watched("humming", "HUMMING_CACHE_DIR", in_home(".humming/cache")),
     _watched("sglang-jit", "SGLANG_JIT_CACHE_DIR", in_home(".cache/sglang/jit")),
     _watched(
         "tvm-ffi",
@@ -107,6 +67,9 @@ ADAPTERS = (
     *inductor.ADAPTERS,
     *triton.ADAPTERS,
     *flashinfer.ADAPTERS,
+    *cute.ADAPTERS,
+    deepgemm.ADAPTER,
+    *tensorrt_llm.ADAPTERS,
     *_OTHERS,
     *_WATCHED,
 )

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernelpkg.adapters.defaults import in_home
-from kernelpkg.capture.adapter import FOLDERS, HOST_CODE, CacheAdapter, packages
+from kernelpkg.adapters import cute
+from kernelpkg.adapters.defaults import sglang_root
+from kernelpkg.capture.adapter import FOLDERS, CacheAdapter, packages
 from kernelpkg.host.facts import package_folder, package_version
 
 if TYPE_CHECKING:
     from kernelpkg.startup._kernelpkg.observer import Observer
 
-CUTE = packages("nvidia-cutlass-dsl", "apache-tvm-ffi")
 TUNED = (*packages("flashinfer-python"), "sources:flashinfer", "cuda")
 
 _CUBINS = "flashinfer-cubin"
@@ -32,12 +32,23 @@ def watch_downloads(observer: "Observer", loader: Any) -> None:
     observer.time(loader, "download_file", _CUBINS, "fetched", lambda _, to: Path(to).name)
 
 
+def note_cute_key(observer: "Observer", _core: Any) -> None:
+    """Note where FlashInfer is installed. A CuTe kernel's key covers the paths of its sources."""
+    key = {"FlashInfer's install path": package_folder("flashinfer")}
+    observer.note("key", tool="flashinfer-cute-dsl", key=key)
+
+
 def time_tuning(observer: "Observer", autotuner: Any) -> None:
+    time_runners(observer, autotuner, "flashinfer-autotune")
+
+
+def time_runners(observer: "Observer", autotuner: Any, tool: str) -> None:
+    """Time each measurement of FlashInfer's autotuner, or of TensorRT-LLM's, which is alike."""
+
     def runner(_tuner: object, runner: object, *_: object) -> str:
         return type(runner).__name__
 
-    tuner = autotuner.AutoTuner
-    observer.time(tuner, "_profile_single_kernel", "flashinfer-autotune", "tuned", runner)
+    observer.time(autotuner.AutoTuner, "_profile_single_kernel", tool, "tuned", runner)
 
 
 def own_tuning() -> Path:
@@ -59,10 +70,23 @@ def _cubins() -> str:
     return f"{package_folder('flashinfer_cubin') or _cache()}/cubins"
 
 
+def _engines_caches() -> list[Path]:
+    """Return where the installed engines move FlashInfer's workspace, if no variable places it."""
+    root = os.environ.get("TRTLLM_CACHE_DIR")
+    bases = {
+        "sglang": os.environ.get("SGLANG_CACHE_DIR") or sglang_root(),
+        "tensorrt_llm": root and f"{root}/flashinfer",
+    }
+    return [
+        Path(os.path.expanduser(base), ".cache/flashinfer").absolute()
+        for engine, base in bases.items()
+        if base and package_folder(engine) and "FLASHINFER_WORKSPACE_BASE" not in os.environ
+    ]
+
+
 def _own_calibration() -> list[Path]:
-    return list(
-        Path(os.path.expanduser(_cache())).absolute().glob(f"{version_pattern()}/*/autotune")
-    )
+    caches = (*_engines_caches(), Path(os.path.expanduser(_cache())).absolute())
+    return [folder for cache in caches for folder in cache.glob(f"{version_pattern()}/*/autotune")]
 
 
 ADAPTERS = (
@@ -79,22 +103,15 @@ ADAPTERS = (
         hooks={"flashinfer.jit.cubin_loader": watch_downloads},
     ),
     CacheAdapter(
-        "trtllm-deepgemm",
-        "TRTLLM_DG_CACHE_DIR",
-        in_home(".tensorrt_llm"),
-        binds=(*TUNED, *packages("tensorrt-llm")),
-        entry=FOLDERS,
-        placement="private",  # its key is the shape alone, so a seeded kernel must not stay behind
-    ),
-    CacheAdapter(
         "flashinfer-cute-dsl",
         "FLASHINFER_WORKSPACE_BASE",
         lambda: "~",
         within=".cache/flashinfer",
-        binds=(*packages("flashinfer-python"), *CUTE, *packages("torch"), *HOST_CODE),
+        binds=(*packages("flashinfer-python", "torch"), *cute.OBJECT_FILES),
         files=r"[^/]+/[^/]+/cached_ops/[^/]+_cute_dsl/[^/]+",
         entry=FOLDERS,
         placement="fixed",
+        hooks={"flashinfer.jit.cute_dsl_core": note_cute_key},
     ),
     CacheAdapter(
         "flashinfer-autotune",
@@ -104,6 +121,7 @@ ADAPTERS = (
         verb="tuned",
         rewrites=True,
         placement="private",
+        also_in=lambda: [cache / "autotune" for cache in _engines_caches()],
         hooks={"flashinfer.autotuner": time_tuning},
     ),
     CacheAdapter(
