@@ -43,7 +43,8 @@ def bind_copy(manifest: Manifest, workspace: Workspace) -> Sources:
     options = tokenize(manifest.flags + manifest.cxx_flags)
     forced = [o.value for o in options if o.name == "-include" and os.path.isabs(o.words[-1])]
     files = _OwnFiles(workspace)
-    files.add((*manifest.sources, *forced), manifest.include_dirs + manifest.system_include_dirs)
+    named = (*manifest.sources, *forced, *manifest.embedded_cubins.values())
+    files.add(named, manifest.include_dirs + manifest.system_include_dirs)
     manifest = manifest.rewrite(files.ref, files.contract)
     in_order = tuple(sorted(manifest.sources))  # some generators glob, in no fixed order
     return bind(manifest._replace(sources=in_order), files.copy())
