@@ -100,6 +100,37 @@ def test_an_unknown_flashinfer_is_left_alone_unless_misses_are_errors(tmp_path):
     assert "cannot attach to FlashInfer 9.0" in strict.stdout
 
 
+def test_an_unknown_flashinfer_is_named_once_for_all_ranks(tmp_path):
+    env = stand_in(tmp_path / "site", "__version__ = '9.0'")
+    rank = f"{sys.executable} -c 'import flashinfer'"
+    printed = kernelpkg("run", "--", "sh", "-ec", f"{rank}; {rank}", env=env).stderr
+    assert printed.count("FlashInfer compiles it by itself") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("core", "def build_and_load(self)", "def build_and_load(self, lazily=False)"),
+        ("core", "so_path", "library"),
+        ("core", "@property\n    def aot_path", "@functools.cached_property\n    def aot_path"),
+        ("env", "    provider_id: str\n", "    provider_id: str\n    priority: int\n"),
+    ],
+)
+def test_a_loader_that_has_changed_is_left_as_it_is(tmp_path, file, old, new):
+    site = copy_of(CURRENT, tmp_path / "site")
+    rewrite(site, f"jit/{file}.py", lambda text: text.replace(old, new))
+    script = """
+        from flashinfer.jit import core, cpp_ext
+        print(core.JitSpecNvcc.build.__code__.co_filename, cpp_ext.get_cuda_version())
+    """
+    env = using(site, tmp_path / "workspace") | {"KERNELPKG_CUDA": "12.9"}
+    env |= {"CUDA_HOME": f"{pytest.importorskip('nvidia').__path__[0]}/cu13"}
+    hooked = python(script, env=env | HOOK)
+    assert hooked.stdout == python(script, env=env).stdout
+    assert hooked.stderr.count("cannot attach to FlashInfer") == 1
+
+
 def test_a_broken_flashinfer_stops_only_what_needs_it(tmp_path, scale):
     env = stand_in(tmp_path / "site", "raise OSError('libfoo.so is gone')") | HOOK
     refused = kernelpkg("status", "flashinfer/topk", env=env, code=1)

@@ -157,7 +157,7 @@ def test_a_miss_never_compiles_where_that_is_forbidden(farm, tiny_registry, tmp_
         refusal(bystander, KERNELPKG_ON_MISS="error")
         refusal(bystander, FLASHINFER_DISABLE_JIT="1")
         refusal(bystander, KERNELPKG_LOCK=lock)
-        embedding = tiny.generate("embedding", "", embedded_cubin_factory=lambda folder: {})
+        embedding = tiny.generate("embedding", "", embedded_cubin_factory=lambda _: 1 / 0)
         refusal(embedding, KERNELPKG_LOCK=lock)
         os.environ.update(KERNELPKG_LOCK=lock, KERNELPKG_REGISTRY=registry)
         assert tiny.answer() == 42
@@ -169,7 +169,7 @@ def test_a_miss_never_compiles_where_that_is_forbidden(farm, tiny_registry, tmp_
     assert "no bundle for sm_90a" in strict
     assert "FLASHINFER_DISABLE_JIT is set" in disabled
     assert "the lock file does not cover flashinfer/bystander" in locked
-    assert "flashinfer/embedding is not covered: it embeds cubins" in uncovered
+    assert "flashinfer/embedding is not covered: the cubins that it embeds" in uncovered
     assert not list(tmp_path.rglob("*.ninja"))
     assert [path.name for path in (cache / "bundles").iterdir()] == ["flashinfer~tiny"]
 

@@ -19,4 +19,6 @@ def note_bypasses(settings: Settings, nvcc_spec: type) -> None:
             journal.note(settings, journal.Event(name, "not covered", f"it is built by {kind}"))
         return original(spec, *args, **options)
 
-    wrap(sys.modules["flashinfer.jit.core"].JitSpec, "build_and_load", noting)
+    base = getattr(sys.modules["flashinfer.jit.core"], "JitSpec", None)
+    if hasattr(base, "build_and_load"):
+        wrap(base, "build_and_load", noting)

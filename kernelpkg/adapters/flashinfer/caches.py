@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelpkg.adapters import cute
 from kernelpkg.adapters.defaults import sglang_root
+from kernelpkg.adapters.flashinfer import embedded
 from kernelpkg.capture.adapter import FOLDERS, CacheAdapter, packages
 from kernelpkg.host.facts import package_folder, package_version
 
@@ -101,6 +102,14 @@ ADAPTERS = (
         sets_offline={"FLASHINFER_NO_DOWNLOAD": "1"},
         chosen_by=("flashinfer",),
         hooks={"flashinfer.jit.cubin_loader": watch_downloads},
+    ),
+    CacheAdapter(
+        "flashinfer-embedded",
+        embedded.VARIABLE,
+        lambda: f"{_cache()}/{embedded.FOLDER_NAME}",
+        binds=TUNED,
+        entry=FOLDERS,
+        callers=("flashinfer.jit.cake_vsa", "flashinfer.moe_ep.shims.sm120.cake_mxfp4"),
     ),
     CacheAdapter(
         "flashinfer-cute-dsl",

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from kernelpkg.adapters.flashinfer import names
+from kernelpkg.adapters.flashinfer import embedded, names
 from kernelpkg.adapters.flashinfer.installed import part, seeing_cuda
 from kernelpkg.errors import InputError
 from kernelpkg.files import list_folder
@@ -21,22 +21,31 @@ from kernelpkg.jit.commands import (
 from kernelpkg.jit.own_files import Workspace, bind_copy
 from kernelpkg.model.arch import Cuda
 from kernelpkg.model.manifest import Manifest
+from kernelpkg.settings import Settings
 from kernelpkg.sources.local import Sources
 
 # The fields of a spec that are handled here. Any other, if set, might change the build unseen.
 _UNDERSTOOD = frozenset(
     {"name", "sources", "is_class", "needs_device_linking", "post_load_adapter"}
     | {"extra_cflags", "extra_cuda_cflags", "extra_cuda_cflags_by_source"}
-    | {"extra_ldflags", "extra_include_dirs"}
+    | {"extra_ldflags", "extra_include_dirs", "embedded_cubin_factory"}
 )
 
 
-def describe(spec: Any, cuda: Cuda) -> Sources:
-    """Return the spec's sources, with the archs FlashInfer would build, or raise NotCovered."""
+def describe(spec: Any, cuda: Cuda, settings: Settings | None = None) -> Sources:
+    """Return the spec's sources, with the archs FlashInfer would build, or raise NotCovered.
+
+    The cubins that it embeds are made here if need be, but only if `settings` are given.
+    """
     _check_fields(spec)
     try:
         with seeing_cuda(cuda):
-            return bind_copy(_manifest(spec), _workspace())
+            manifest, workspace = _manifest(spec), _workspace()
+            if cubins := embedded.cubins_of(spec, cuda, settings):
+                manifest = manifest._replace(embedded_cubins=cubins.paths)
+                folders = {**workspace.folders, "embedded": cubins.folder}
+                workspace = workspace._replace(folders=folders)
+            return bind_copy(manifest, workspace)
     except InputError as error:
         raise NotCovered(error.message, error.hint) from None
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
@@ -44,8 +53,6 @@ def describe(spec: Any, cuda: Cuda) -> Sources:
 
 
 def _check_fields(spec: Any) -> None:
-    if getattr(spec, "embedded_cubin_factory", None):
-        raise NotCovered("it embeds cubins that FlashInfer compiles in a separate step")
     for field in getattr(spec, "__dataclass_fields__", ()):
         if field not in _UNDERSTOOD and vars(spec).get(field):
             raise NotCovered(f"it sets {field}, which kernelpkg does not know")

@@ -19,6 +19,7 @@ from kernelpkg import log
 from kernelpkg.adapters.flashinfer import installed, names
 from kernelpkg.adapters.flashinfer.bypasses import note_bypasses
 from kernelpkg.adapters.flashinfer.describe import describe
+from kernelpkg.adapters.flashinfer.release import SUPPORTED, spec_class, why_not_attachable
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import KernelpkgError, MissError
 from kernelpkg.jit import own_build, serve
@@ -30,12 +31,10 @@ from kernelpkg.runtime.library import library_path, load_library
 from kernelpkg.settings import load_settings
 from kernelpkg.startup._kernelpkg.imports import after_import, before_import
 
-SUPPORTED = "install FlashInfer 0.6.14 or newer, or upgrade kernelpkg"
-
 ADAPTER = JitAdapter(
     "FlashInfer",
     name_of=lambda spec: names.module_name(spec.name),
-    describe=lambda spec, settings: describe(spec, installed.cuda_version(settings.cuda)),
+    describe=lambda spec, settings: describe(spec, installed.cuda_version(settings.cuda), settings),
     has_own_build=lambda spec, sources: own_build.is_up_to_date(
         spec.jit_library_path, sources, spec.write_ninja
     ),
@@ -43,9 +42,10 @@ ADAPTER = JitAdapter(
     arch_variable=installed.ARCH_LIST,
     no_jit_variable="FLASHINFER_DISABLE_JIT",
 )
+_PROBING = ADAPTER._replace(  # makes no cubin for a module to embed
+    describe=lambda spec, settings: describe(spec, installed.cuda_version(settings.cuda))
+)
 
-_SPEC_NEEDS = ("build_and_load", "build", "load", "aot_path", "jit_library_path")
-_FLAG_NEEDS = ("build_common_cflags", "build_cflags", "build_cuda_cflags", "parse_env_flags")
 _ENTRIES = "_kernelpkg_entries"  # an attribute of a spec: the entries that it was last given
 _NOWHERE = Path(os.devnull, "not-cached")
 _JOBS_AT_ONCE = 4
@@ -88,19 +88,6 @@ def watch() -> None:
     after_import("flashinfer", _attach)
 
 
-def spec_class() -> Any:
-    core = sys.modules.get("flashinfer.jit.core")
-    return getattr(core, "JitSpecNvcc", None) or getattr(core, "JitSpec", None)
-
-
-def why_not_attachable() -> str | None:
-    flags = sys.modules.get("flashinfer.jit.cpp_ext")
-    missing = [f"JitSpec.{name}" for name in _SPEC_NEEDS if not hasattr(spec_class(), name)]
-    missing += [f"jit.cpp_ext.{name}" for name in _FLAG_NEEDS if not hasattr(flags, name)]
-    version = getattr(sys.modules["flashinfer"], "__version__", "of an unknown version")
-    return f"cannot attach to FlashInfer {version}: it has no {missing[0]}" if missing else None
-
-
 def _prepare_import() -> None:
     installed.prepare_import(load_settings())
 
@@ -115,7 +102,7 @@ def _pin_cuda() -> None:
 def _attach() -> None:
     if problem := why_not_attachable():
         if _served.all:
-            serve.leave_to_tool(ADAPTER, "flashinfer", NotCovered(problem, SUPPORTED))
+            _step_aside(problem)
         return
     if _served.all and "flashinfer_jit_cache" in sys.modules:
         log.warn_once("flashinfer-jit-cache is not used: nothing says which sources it is from")
@@ -132,6 +119,18 @@ def _attach() -> None:
     replace_function(installed.part("jit.env"), "get_aot_artifacts", _artifacts_by_name)
     if (settings := load_settings()).journal:
         note_bypasses(settings, spec)
+
+
+def _step_aside(problem: str) -> None:
+    """Leave FlashInfer as it would be alone. Under `record` or `run`, one process says so."""
+    _served.cuda = None
+    settings = load_settings()
+    if settings.journal and not (settings.lock or settings.on_miss == "error"):
+        try:
+            (settings.journal / "said-flashinfer").touch(exist_ok=False)
+        except OSError:
+            return
+    serve.leave_to_tool(ADAPTER, "flashinfer", NotCovered(problem, SUPPORTED))
 
 
 def _for_served(original: Any, replacement: Any) -> Any:
@@ -231,7 +230,7 @@ def _peek(spec: Any) -> list[Entry]:
     """Return the cached entries, and start nothing: FlashInfer probes modules it never loads."""
     if not getattr(spec, _ENTRIES):
         with suppress(KernelpkgError):
-            setattr(spec, _ENTRIES, serve.Request(ADAPTER, spec).cached())
+            setattr(spec, _ENTRIES, serve.Request(_PROBING, spec).cached())
     return list(getattr(spec, _ENTRIES))
 
 

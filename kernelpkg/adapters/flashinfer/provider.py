@@ -5,7 +5,7 @@ import inspect
 import sys
 from typing import Any
 
-from kernelpkg.adapters.flashinfer import hook, installed, names
+from kernelpkg.adapters.flashinfer import hook, installed, names, release
 from kernelpkg.adapters.flashinfer.describe import describe
 from kernelpkg.errors import HostError, InputError, KernelpkgError
 from kernelpkg.host import facts
@@ -67,8 +67,8 @@ def _import_flashinfer(name: str) -> None:
             f"{name} needs FlashInfer, which cannot be imported: {_summary(error)}",
             f"`python -c 'import flashinfer'` shows why; {label}",
         ) from None
-    if problem := hook.why_not_attachable():
-        raise HostError(problem, hook.SUPPORTED)
+    if problem := release.why_not_attachable():
+        raise HostError(problem, release.SUPPORTED)
 
 
 def _find_generator(name: str, arch: Arch) -> Any:
@@ -119,7 +119,7 @@ def _generate(name: str, generator: Any) -> Any:
         spec = generator()
     finally:
         _forget_specs(generator)
-    if not isinstance(spec, hook.spec_class()):
+    if not isinstance(spec, release.spec_class()):
         raise InputError(f"{name} does not generate a module that nvcc builds", _RECORD)
     return spec
 

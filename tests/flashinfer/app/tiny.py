@@ -37,3 +37,20 @@ def gen_bystander_module():
 
 def answer(generator=gen_tiny_module):
     return generator().build_and_load().answer()
+
+
+EMBEDDING = """
+#include <tvm/ffi/c_api.h>
+extern "C" const char __tvm_ffi__cubin_blob[], __tvm_ffi__cubin_blob_end[];
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_answer(void*, const TVMFFIAny*, int, TVMFFIAny* out) {
+  out->type_index = kTVMFFIInt;
+  out->v_int64 = __tvm_ffi__cubin_blob_end - __tvm_ffi__cubin_blob;
+  return 0;
+}
+"""
+
+
+def gen_embedding_module(make):
+    """Answers the size of the cubin that it embeds. `make()` returns that cubin's path."""
+    write_if_different(source := env.FLASHINFER_GEN_SRC_DIR / "embedding/embedding.cu", EMBEDDING)
+    return gen_jit_spec("embedding", [source], embedded_cubin_factory=lambda _: {"blob": make()})
