@@ -1,6 +1,7 @@
 """A FlashInfer that is patched, bumped, broken or unknown."""
 
 import shutil
+import sys
 
 import pytest
 
