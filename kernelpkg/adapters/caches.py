@@ -2,7 +2,17 @@
 
 from functools import partial
 
-from kernelpkg.adapters import cute, deepgemm, inductor, tensorrt_llm, triton, tvm_ffi, vllm
+from kernelpkg.adapters import (
+    cute,
+    deepgemm,
+    inductor,
+    sglang_jit,
+    tensorrt_llm,
+    torch_extensions,
+    triton,
+    tvm_ffi,
+    vllm,
+)
 from kernelpkg.adapters.defaults import in_home, sglang_root
 from kernelpkg.adapters.flashinfer import caches as flashinfer
 from kernelpkg.capture.adapter import HOST_CODE, CacheAdapter, packages
@@ -52,14 +62,6 @@ _OTHERS = (
 _watched = partial(CacheAdapter, files="", markers=r".*\.(so|o|cubin)", placement="fixed")
 _WATCHED = (
     _watched("humming", "HUMMING_CACHE_DIR", in_home(".humming/cache")),
-    _watched("sglang-jit", "SGLANG_JIT_CACHE_DIR", in_home(".cache/sglang/jit")),
-    _watched(
-        "tvm-ffi",
-        "TVM_FFI_CACHE_DIR",
-        in_home(".cache/tvm-ffi"),
-        hooks={"tvm_ffi.cpp.extension": tvm_ffi.serve_loads},
-    ),
-    _watched("torch-extensions", "TORCH_EXTENSIONS_DIR", in_home(".cache/torch_extensions")),
 )
 
 ADAPTERS = (
@@ -70,6 +72,9 @@ ADAPTERS = (
     *cute.ADAPTERS,
     deepgemm.ADAPTER,
     *tensorrt_llm.ADAPTERS,
+    sglang_jit.ADAPTER,
+    torch_extensions.ADAPTER,
+    tvm_ffi.ADAPTER,
     *_OTHERS,
     *_WATCHED,
 )
