@@ -1,6 +1,6 @@
 """Compiles one real CuTe kernel, or loads it, with a tool's own cache code. It needs no GPU.
 
-cute_program.py quack|sglang|flash-attn|vllm|direct
+cute_program.py quack|sglang|sglang-attention|flash-attn|vllm|direct
 """
 
 import importlib
@@ -53,7 +53,9 @@ match sys.argv[1]:
         kernel = Softmax.compile(cutlass.Float32, cutlass.Float32, 256)
         print("compiling" * Softmax.compile.cache_info().misses)
     case "sglang":
-        kernel = through(importlib.import_module("sglang.kernels.jit.cute_aot_cache"))
+        kernel = through(import_alone("sglang.kernels.jit.cute_aot_cache"))
+    case "sglang-attention":
+        kernel = through(import_alone("sglang.kernels.ops.attention.flash_attn.cute.cache_utils"))
     case "flash-attn":
         kernel = through(importlib.import_module("flash_attn.cute.cache_utils"))
     case "vllm":

@@ -97,8 +97,10 @@ def real(name, dsl="4.8.0"):
     elif name == "vllm":
         version = "0.35.0" if dsl == "4.8.0" else "0.25.1"
         sites.append(installed(f"vllm/{version}", "--no-deps", f"vllm=={version}", "xgrammar"))
-    elif name == "sglang":
-        sites += SGLANG()
+    elif name.startswith("sglang"):
+        version = "1.0.1" if name == "sglang" else "0.5.17"
+        options = "--no-deps", "--only-binary=:all:", "--python-version=3.12"
+        sites.append(installed(f"sglang/{version}", *options, f"sglang=={version}"))
     path = os.pathsep.join(map(str, sites))
     return {"PYTHONPATH": path, "CUTE_DSL_ARCH": "sm_90a", "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
 
@@ -115,6 +117,7 @@ DSL_PARTS = {
     [
         ("quack", "4.8.0", "quack"),
         ("sglang", "4.8.0", "sglang-cute"),
+        ("sglang-attention", "4.8.0", "flash-attention-cute"),
         ("flash-attn", "4.8.0", "flash-attention-cute"),
         ("vllm", "4.8.0", "flash-attention-cute"),
         ("vllm", "4.5.2", "flash-attention-cute"),
