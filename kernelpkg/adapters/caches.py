@@ -1,7 +1,5 @@
 """Every cache that `record` and `run` know. docs/adapters.md says how to add one."""
 
-from functools import partial
-
 from kernelpkg.adapters import (
     cute,
     deepgemm,
@@ -56,12 +54,15 @@ _OTHERS = (
         markers=r".*\.measured",
         placement="private",
     ),
-)
-
-# These are not recorded. They are watched, so that a start which adds to one is not called warm.
-_watched = partial(CacheAdapter, files="", markers=r".*\.(so|o|cubin)", placement="fixed")
-_WATCHED = (
-    _watched("humming", "HUMMING_CACHE_DIR", in_home(".humming/cache")),
+    # Not recorded. It is watched, so that a start which adds to it is not called warm.
+    CacheAdapter(
+        "humming",
+        "HUMMING_CACHE_DIR",
+        in_home(".humming/cache"),
+        files="",
+        markers=r".*\.(so|o|cubin)",
+        placement="fixed",
+    ),
 )
 
 ADAPTERS = (
@@ -76,5 +77,4 @@ ADAPTERS = (
     torch_extensions.ADAPTER,
     tvm_ffi.ADAPTER,
     *_OTHERS,
-    *_WATCHED,
 )

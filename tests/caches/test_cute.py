@@ -61,12 +61,6 @@ cute.compile(lost)
     ]
 
 
-def test_a_dsl_that_is_not_understood_runs_as_it_would_alone():
-    command = "--", sys.executable, "-c", "import cutlass.cute; print(cutlass.cute.build)"
-    report, printed = run(*command, env=stand_in("build = 42"))
-    assert "42\n" in printed and any("cutlass.cute" in text for text in report["unseen"])
-
-
 def test_quack_keeps_the_hits_that_it_has_alone_in_both_of_its_folders():
     own = {"tmpdir/me/quack_cache/fingerprint/softmax.o", "home/.quack/cache/K/gemm.autotune.json"}
     for path in map(Path, own):

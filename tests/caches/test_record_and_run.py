@@ -25,6 +25,12 @@ EVERY_CACHE = {
     "triton-autotune": "TRITON_CACHE_DIR:KEY2/add.autotune.json",
     "deepgemm": GEMM,
     "trtllm-deepgemm": "TRTLLM_DG_CACHE_DIR:cache/gemm_1_2/nvcc_kernel.cubin",
+    "trtllm-autotune": "KERNELPKG_TRTLLM_TUNING:cache.json",
+    "quack": "QUACK_CACHE_DIR:abc/softmax.o",
+    "quack-autotune": "QUACK_CACHE_DIR:KEY/gemm.autotune.json",
+    "flash-attention-cute": "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR:abc/fwd/k.o",
+    "sglang-cute": "SGLANG_CUTE_AOT_CACHE_DIR:abc/k.o",
+    "flashinfer-embedded": "KERNELPKG_FLASHINFER_CUBINS:abc/k.cubin",
     "cute-dsl": "CUTE_DSL_CACHE_DIR:cute_dsl_1.mlir",
     "flashinfer-cute-dsl": (
         "FLASHINFER_WORKSPACE_BASE:.cache/flashinfer/0.7.2/90a/cached_ops/norm_sm90a_cute_dsl/k.o"

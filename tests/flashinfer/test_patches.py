@@ -115,6 +115,7 @@ def test_an_unknown_flashinfer_is_named_once_for_all_ranks(tmp_path):
         ("core", "def build_and_load(self)", "def build_and_load(self, lazily=False)"),
         ("core", "so_path", "library"),
         ("core", "@property\n    def aot_path", "@functools.cached_property\n    def aot_path"),
+        ("env", "get_aot_artifacts(module_name: str", "get_aot_artifacts(module_name, arch=None"),
         ("env", "    provider_id: str\n", "    provider_id: str\n    priority: int\n"),
     ],
 )

@@ -78,7 +78,11 @@ def pin_cuda(default: Callable[[], Cuda | None]) -> None:
 
     def answering(answer: Callable[[Cuda], object]) -> Callable[[Any], Any]:
         def wrap(original: Any) -> Any:
-            return lambda: answer(cuda) if (cuda := _cuda.get() or default()) else original()
+            def ask(*args: Any, **options: Any) -> Any:
+                cuda = None if args or options else _cuda.get() or default()
+                return answer(cuda) if cuda else original(*args, **options)
+
+            return ask
 
         return wrap
 

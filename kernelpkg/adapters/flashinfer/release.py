@@ -38,6 +38,8 @@ def _problems() -> Iterator[str]:
     for name in ("aot_path", "aot_artifacts"):
         if hasattr(spec, name) and not isinstance(getattr(spec, name), property):
             yield f"its JitSpec.{name} is not a property"
+    if _parameters(getattr(env, "get_aot_artifacts", None)) not in ([], ["module_name"]):
+        yield "its jit.env.get_aot_artifacts takes other arguments"
     uses_artifacts = hasattr(spec, "aot_artifacts") or hasattr(env, "get_aot_artifacts")
     if uses_artifacts and _parameters(getattr(env, "AOTArtifact", None)) != _ARTIFACT_FIELDS:
         yield "its jit.env.AOTArtifact has other fields"

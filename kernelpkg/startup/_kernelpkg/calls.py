@@ -12,6 +12,11 @@ from typing import Any
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Make calls of `owner.name` go to `wrapper(original, *arguments)`."""
     original = getattr(owner, name)
+    if not callable(original):
+        raise TypeError(f"{name} is not a function")
+    declared = next((vars(c)[name] for c in getattr(owner, "__mro__", ()) if name in vars(c)), None)
+    if is_decorated := isinstance(declared, (staticmethod, classmethod)):
+        original = declared.__func__
 
     @functools.wraps(original)
     def function(*args: Any, **options: Any) -> Any:
@@ -20,8 +25,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     for attribute in ("cache_clear", "cache_info"):
         if hasattr(original, attribute):
             setattr(function, attribute, getattr(original, attribute))
-    is_static = isinstance(vars(owner).get(name), staticmethod)
-    setattr(owner, name, staticmethod(function) if is_static else function)
+    setattr(owner, name, type(declared)(function) if is_decorated else function)
 
 
 class Patch:
@@ -53,7 +57,10 @@ class Patch:
             try:
                 result = original(*given, **named)
             except Exception as error:
-                errors.append(error)
+                # A TypeError is the wrapper's fault if it did not pass on the call as it came.
+                is_alike = len(given) == len(args) and named.keys() == options.keys()
+                if is_alike or not isinstance(error, TypeError):
+                    errors.append(error)
                 raise
             if _are_same((*given, *named.values()), (*args, *options.values())):
                 results.append(result)

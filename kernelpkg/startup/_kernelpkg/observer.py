@@ -55,10 +55,11 @@ class Observer:
         """Make calls of `owner.name` go to `wrapper(original, *arguments)`, while the hook fits."""
         self._thread.patches[-1].wrap(owner, name, wrapper)
 
-    def say_once(self, message: str) -> None:
-        """Print a warning, unless a process of this command has printed it already."""
+    def say_once(self, message: str, topic: str = "") -> None:
+        """Print a warning, unless a process of this command has printed it, or one on its topic."""
         with contextlib.suppress(OSError, ValueError):
-            open(f"{self._journal}/said-{zlib.crc32(ascii(message).encode())}", "x").close()
+            key = zlib.crc32(ascii(topic or message).encode())
+            open(f"{self._journal}/said-{key}", "x").close()
             text = "".join(c if c.isprintable() else " " for c in message)
             print(f"kernelpkg: warning: {text}", file=sys.stderr)
 
@@ -149,7 +150,8 @@ class Observer:
         package = module.partition(".")[0]
         self.say_once(
             f"this release of {package} is not understood, so {module} runs as it would alone "
-            f"({type(error).__name__}: {error})"
+            f"({type(error).__name__}: {error})",
+            topic=module,
         )
 
     def _note_variable(self, original: Any, name: str | bytes, value: str | bytes) -> None:
