@@ -53,7 +53,7 @@ match sys.argv[1]:
         kernel = Softmax.compile(cutlass.Float32, cutlass.Float32, 256)
         print("compiling" * Softmax.compile.cache_info().misses)
     case "sglang":
-        kernel = through(import_alone("sglang.kernels.jit.cute_aot_cache"))
+        kernel = through(importlib.import_module("sglang.kernels.jit.cute_aot_cache"))
     case "sglang-attention":
         kernel = through(import_alone("sglang.kernels.ops.attention.flash_attn.cute.cache_utils"))
     case "flash-attn":

@@ -10,6 +10,7 @@ import pytest
 from kernelpkg.adapters.cute import whole_object
 from kernelpkg.host import facts
 from tests.caches.kit import install, manifest, new_pod, record, run, tool
+from tests.caches.test_sglang_jit import NEEDS
 from tests.support.packages import installed
 from tests.support.program import finish, kernelpkg, start
 
@@ -95,6 +96,7 @@ def real(name, dsl="4.8.0"):
         version = "1.0.1" if name == "sglang" else "0.5.17"
         options = "--no-deps", "--only-binary=:all:", "--python-version=3.12"
         sites.append(installed(f"sglang/{version}", *options, f"sglang=={version}"))
+        sites.append(installed("sglang/needs", *NEEDS))
     path = os.pathsep.join(map(str, sites))
     return {"PYTHONPATH": path, "CUTE_DSL_ARCH": "sm_90a", "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
 
