@@ -1,6 +1,6 @@
 """Compiles one real CuTe kernel, or loads it, with a tool's own cache code. It needs no GPU.
 
-cute_program.py quack|sglang|sglang-attention|flash-attn|vllm|direct
+cute_program.py quack|sglang|sglang-attention|flash-attn|vllm|flashinfer|direct
 """
 
 import importlib
@@ -60,6 +60,10 @@ match sys.argv[1]:
         kernel = through(importlib.import_module("flash_attn.cute.cache_utils"))
     case "vllm":
         kernel = through(import_alone("vllm.vllm_flash_attn.cute.cache_utils"))
+    case "flashinfer":
+        from flashinfer.jit.cute_dsl_core import build_and_load_cute_dsl_kernel
+
+        kernel = build_and_load_cute_dsl_kernel("fill", "fill_32", compile_kernel, [__file__])
     case "direct":
         kernel = compile_kernel()
 assert callable(kernel)

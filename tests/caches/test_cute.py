@@ -11,6 +11,7 @@ from kernelpkg.adapters.cute import whole_object
 from kernelpkg.host import facts
 from tests.caches.kit import install, manifest, new_pod, record, run, tool
 from tests.caches.test_sglang_jit import NEEDS
+from tests.flashinfer import installs
 from tests.support.packages import installed
 from tests.support.program import finish, kernelpkg, start
 
@@ -97,8 +98,15 @@ def real(name, dsl="4.8.0"):
         options = "--no-deps", "--only-binary=:all:", "--python-version=3.12"
         sites.append(installed(f"sglang/{version}", *options, f"sglang=={version}"))
         sites.append(installed("sglang/needs", *NEEDS))
-    path = os.pathsep.join(map(str, sites))
-    return {"PYTHONPATH": path, "CUTE_DSL_ARCH": "sm_90a", "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}
+    elif name == "flashinfer":
+        sites.append(installs.install(installs.CURRENT))
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, sites)),
+        "CUTE_DSL_ARCH": "sm_90a",
+        "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",
+        "FLASHINFER_NO_DOWNLOAD": "1",
+        "FLASHINFER_CUBINS_REPOSITORY": os.path.abspath("no-cubins"),
+    }
 
 
 DSL_PARTS = {
@@ -115,6 +123,7 @@ DSL_PARTS = {
         ("sglang", "4.8.0", "sglang-cute"),
         ("sglang-attention", "4.8.0", "flash-attention-cute"),
         ("flash-attn", "4.8.0", "flash-attention-cute"),
+        ("flashinfer", "4.8.0", "flashinfer-cute-dsl"),
         ("vllm", "4.8.0", "flash-attention-cute"),
         ("vllm", "4.5.2", "flash-attention-cute"),
     ],

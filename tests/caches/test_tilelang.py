@@ -9,7 +9,7 @@ from tests.caches.kit import new_pod, run
 from tests.support.packages import installed
 from tests.support.program import kernelpkg
 
-PACKAGES = "tilelang==0.1.12 apache-tvm-ffi==0.1.11 z3-solver<4.15.5 ml-dtypes cloudpickle psutil"
+NEEDS = "z3-solver<4.15.5", "ml-dtypes", "cloudpickle", "psutil"
 PROGRAM = """
 import tilelang, tilelang.language as T
 
@@ -19,14 +19,19 @@ def double(x: T.Tensor((128,), "float32"), y: T.Tensor((128,), "float32")):
         for i in T.Parallel(128):
             y[i] = x[i] * 2
 
-assert tilelang.compile(double, target={"kind": "cuda", "arch": "sm_90a"}).get_kernel_source()
+target = tilelang.tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})
+assert tilelang.compile(double, target=target).get_kernel_source()
 """
 
 
 @pytest.mark.slow
-def test_a_recording_serves_another_home():
+@pytest.mark.parametrize(
+    ("version", "tvm_ffi"), [("0.1.9", "0.1.9"), ("0.1.11", "0.1.11"), ("0.1.12", "0.1.11")]
+)
+def test_a_recording_serves_another_home(version, tvm_ffi):
     Path("program.py").write_text(PROGRAM)
-    site = installed("tilelang", "--no-deps", *PACKAGES.split())
+    pins = f"tilelang=={version}", f"apache-tvm-ffi=={tvm_ffi}"
+    site = installed(f"tilelang-releases/{version}", "--no-deps", *pins, *NEEDS)
     env = {"PYTHONPATH": site, "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1"}  # or tvm-ffi compiles too
     command = "--", sys.executable, "program.py"
     work = run(*command, env=env | new_pod("cold"))[0]["work"]

@@ -23,6 +23,13 @@ spec = gen_cake_vsa_module("blk128_compact", "sm_100a")
 spec.build()
 print("library", spec.get_library_path())
 """
+# Its nine cubins come from NVRTC.
+ROUTER = """
+from flashinfer.jit.fused_moe import gen_alphamoe_fused_router_module
+spec = gen_alphamoe_fused_router_module()
+spec.build()
+print("library", spec.get_library_path())
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -52,27 +59,31 @@ def build_on_a_farm(site, tmp_path):
     kernelpkg("build", "recorded", "--publish", "registry", env=env)
 
 
-@pytest.mark.parametrize("version", [CURRENT, NEW])
-def test_a_cubin_that_flashinfer_compiles_reaches_a_pod_with_no_compiler(version, pod, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "program"),
+    [(CURRENT, SPARSE), (NEW, SPARSE), (CURRENT, ROUTER)],
+    ids=["nvcc", "nvcc-new", "nvrtc"],
+)
+def test_flashinfers_own_cubins_reach_a_pod_with_no_compiler(version, program, pod, tmp_path):
     site = install(version)
     env = using(site, tmp_path / "workspace") | BLACKWELL | toolkit()
-    recording = kernelpkg("record", "-o", "recorded", *command(SPARSE), env=env)
+    recording = kernelpkg("record", "-o", "recorded", *command(program), env=env)
     assert "warning" not in recording.stderr
-    (cubin,) = Path("recorded").glob("flashinfer~*/embedded/*.cubin")
+    cubin, *_ = Path("recorded").glob("flashinfer~*/embedded/*.cubin")
     build_on_a_farm(site, tmp_path)
     kernelpkg("lock", "recorded", "--registry", "registry", "-o", "kernels.lock", env=env)
 
     slim = pod(site, KERNELPKG_CACHE="pod") | BLACKWELL
     flags = "--lock", "kernels.lock", "--registry", "registry"
-    report, printed = run(*flags, *command(SPARSE), env=slim)
+    report, printed = run(*flags, *command(program), env=slim)
     assert report["warm"] and outcomes(report) == ["served"]
     library = Path(printed.partition("library ")[2].splitlines()[0])
     assert cubin.read_bytes() in library.read_bytes()
 
     # With no `run` to replace it, a damaged cubin is neither embedded nor compiled again.
-    (kept,) = (tmp_path / "a pod").glob(".cache/flashinfer/kernelpkg-cubins/*/*.cubin")
+    kept, *_ = (tmp_path / "a pod").glob(".cache/flashinfer/kernelpkg-cubins/*/*.cubin")
     kept.write_bytes(kept.read_bytes()[:100])
-    script = f"try: exec({SPARSE!r})\nexcept Exception as error: print(error)"
+    script = f"try: exec({program!r})\nexcept Exception as error: print(error)"
     strict = slim | toolkit() | {"KERNELPKG_ON_MISS": "error"}
     assert "has yet to compile" in python(script, env=strict).stdout
 
@@ -139,8 +150,5 @@ print("library", spec.get_library_path())
     build_on_a_farm(site, tmp_path)
     slim = pod(site, KERNELPKG_CACHE="pod") | BLACKWELL
     report, printed = run("recorded", "--registry", "registry", *command(script), env=slim)
-    assert (
-        report["warm"]
-        and outcomes(report) == ["served"]
-        and "library pod/" in printed.replace(f"{tmp_path}/", "")
-    )
+    assert report["warm"] and outcomes(report) == ["served"]
+    assert "library pod/" in printed.replace(f"{tmp_path}/", "")
