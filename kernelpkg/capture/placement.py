@@ -12,6 +12,7 @@ from kernelpkg.cache.layers import Cache
 from kernelpkg.capture.adapter import JOURNAL_PREFIX, CacheAdapter
 from kernelpkg.capture.temporary import sweep, temporary_folder
 from kernelpkg.files import writing_to
+from kernelpkg.runtime.queue import remove_abandoned
 from kernelpkg.settings import Settings
 
 _RUNS = "runs"  # in the cache, for the private folders when TMPDIR will not do
@@ -29,6 +30,7 @@ def work_folder(settings: Settings, cleanup: ExitStack) -> Path:
     cache = Cache(settings)
     for layer in cache.own_layers:
         sweep(layer / _RUNS, JOURNAL_PREFIX)
+        remove_abandoned(layer)
         scratch.sweep(layer)
     sweep(Path(os.environ.get("TMPDIR") or "/tmp"), JOURNAL_PREFIX)  # `tempfile` skips a full one
     with suppress(OSError):

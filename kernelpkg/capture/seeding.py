@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kernelpkg import log
 from kernelpkg.capture.entries import Members, by_entry, stage
-from kernelpkg.capture.folder import Folder, walk
+from kernelpkg.capture.folder import Folder
 from kernelpkg.capture.forks import in_shares
 from kernelpkg.capture.room import Room
 from kernelpkg.capture.temporary import DRAFT, sweep, temporary_folder
@@ -70,10 +70,13 @@ def unseed(folder: Folder) -> None:
 def link_files(source: Path, target: Path) -> None:
     """Make `target` show every file of `source` that it lacks, by symbolic links."""
     with writing_to(target):
-        for name in walk(source):
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileExistsError):
-                (target / name).symlink_to(source / name)
+        for folder, _, names in os.walk(source):
+            inside = f"{target}{folder.removeprefix(str(source))}"
+            if names:
+                os.makedirs(inside, exist_ok=True)
+            for name in names:
+                with suppress(FileExistsError):
+                    os.symlink(f"{folder}/{name}", f"{inside}/{name}")
 
 
 def _existing(top: Path, entries: Collection[str]) -> set[str]:

@@ -1,11 +1,12 @@
-"""Workers that download, build, load and gc on one cache, while this process kills them at random.
+"""Clients of one cache, its background worker, `run` and `record`, all killed at random.
 
     python -m tests.faults.storm TRUTH.json SEED KILLS
 
-TRUTH.json maps each module to the hashes that its files must have. A worker that sees anything
-else, hangs or crashes ends the run with a non-zero status.
+TRUTH.json maps each module to the hashes that its files must have, and `wrappers.py` works in its
+folder. A client that sees anything else, hangs or crashes ends the run with a non-zero status.
 """
 
+import functools
 import hashlib
 import importlib
 import io
@@ -26,9 +27,11 @@ import kernelpkg
 from kernelpkg.cache.install import damage_of
 from kernelpkg.cache.layers import walk_entries
 from kernelpkg.cli import cli
+from tests.faults import wrappers
 from tests.support.processes import mentioning
 
-WORKERS = 32
+CLIENTS = 32
+WRAPPERS = [wrappers.run] * 3 + [wrappers.record] * 2
 HANG_SECONDS = 300
 CACHE = Path(os.environ["KERNELPKG_CACHE"])
 
@@ -67,27 +70,39 @@ def step(chance, truth):
     return action
 
 
-def work(seed, truth, tally):
+def repeat(action, seed, tally):
     chance = random.Random(seed)
     try:
         while True:
             time.sleep(chance.expovariate(1))
             signal.alarm(HANG_SECONDS)
-            try:
-                with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                    outcome = step(chance, truth)
-            except kernelpkg.KernelpkgError:
-                outcome = "refused"
-            os.write(tally, f"{outcome}\n".encode())
+            os.write(tally, f"{action(chance)}\n".encode())
     except BaseException:
         traceback.print_exc()
     os._exit(1)
 
 
+def quiet_step(chance, truth):
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            return step(chance, truth)
+    except kernelpkg.KernelpkgError:
+        return "refused"
+
+
+def kill_worker(chance):
+    """Kill a background worker of this cache. Return False if there is none."""
+    workers = [pid for pid, line in mentioning(CACHE / "jobs").items() if "--job" in line]
+    with suppress(ProcessLookupError, IndexError):
+        os.kill(chance.choice(workers), signal.SIGKILL)
+        return True
+    return False
+
+
 def main(truth, seed, kills):
     chance = random.Random(seed)
-    tally = os.open(CACHE.with_name("tally"), os.O_RDWR | os.O_CREAT | os.O_APPEND)
-    for command in ("prewarm", "download-kernels", "gc"):  # imported once, and not by each worker
+    tally = os.open("tally", os.O_RDWR | os.O_CREAT | os.O_APPEND)
+    for command in ("prewarm", "download-kernels", "gc", "run", "record"):  # imported only once
         cli.get_command(click.Context(cli), command)
     for module in (
         "kernelpkg.registry.http",
@@ -97,31 +112,36 @@ def main(truth, seed, kills):
     ):
         importlib.import_module(module)
 
-    def spawn():
-        worker_seed = chance.random()
-        return os.fork() or work(worker_seed, truth, tally)
+    def spawn(action):
+        own_seed = chance.random()
+        return os.fork() or repeat(action, own_seed, tally)
 
-    def end(worker):
-        os.kill(worker, signal.SIGKILL)
-        return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]) == -signal.SIGKILL
+    def end(pid):
+        os.kill(pid, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
 
-    workers = [spawn() for _ in range(WORKERS)]
+    def outcomes():
+        return Counter(Path("tally").read_text().splitlines())
+
+    client = functools.partial(quiet_step, truth=truth)
+    clients = [spawn(client) for _ in range(CLIENTS)]
+    others = [spawn(functools.partial(step, slot=n)) for n, step in enumerate(WRAPPERS)]
     healthy = True
     try:
-        for _ in range(kills):
-            time.sleep(chance.uniform(0, 0.4))
-            jobs = [pid for pid, line in mentioning(CACHE / "jobs").items() if "--job" in line]
-            if jobs and chance.random() < 0.2:
-                with suppress(ProcessLookupError):
-                    os.kill(chance.choice(jobs), signal.SIGKILL)
+        while sum(n for outcome, n in outcomes().items() if "killed" in outcome) < kills:
+            time.sleep(chance.uniform(0, 0.6))
+            if chance.random() < 0.25 and kill_worker(chance):
+                os.write(tally, b"killed worker\n")
             else:
-                healthy &= end(workers.pop(chance.randrange(WORKERS)))
-                workers.append(spawn())
+                healthy &= end(clients.pop(chance.randrange(CLIENTS)))
+                clients.append(spawn(client))
+                os.write(tally, b"killed client\n")
     finally:
-        healthy &= all(list(map(end, workers)))
-    print(json.dumps(Counter(CACHE.with_name("tally").read_text().split())))
+        healthy &= all(list(map(end, clients + others)))
+    print(json.dumps(outcomes()))
     sys.exit(not healthy)
 
 
 if __name__ == "__main__":
-    main(json.loads(Path(sys.argv[1]).read_text()), int(sys.argv[2]), int(sys.argv[3]))
+    os.chdir((path := Path(sys.argv[1]).absolute()).parent)
+    main(json.loads(path.read_text()), int(sys.argv[2]), int(sys.argv[3]))

@@ -1,11 +1,14 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 
 import kernelpkg
+from kernelpkg.capture.temporary import DRAFT
 from kernelpkg.model.codec import sha256
+from tests.faults.wrappers import PUBLISHED
 from tests.support import flock
 from tests.support import server as faults
 from tests.support.bundles import noise, publish, snapshot, write_module
@@ -39,6 +42,11 @@ def test_random_kills_leave_nothing_wrong(
         run("prewarm", module)
         truth[str(module)] = hashes(kernelpkg.get(module).path)
     shutil.rmtree(cache)
+    kernels = {f"cache/k{n}/{part}": noise(3000, f"{n}{part}") for n in range(20) for part in "abc"}
+    publish(write_module(tmp_path / "kernels", "caches/deepgemm", files=kernels), registry)
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.delenv("DG_JIT_CACHE_DIR", raising=False)
     (tmp_path / "truth.json").write_text(json.dumps(truth))
 
     chance = random.Random(SEED)
@@ -53,12 +61,23 @@ def test_random_kills_leave_nothing_wrong(
     print(done)
     assert done["load"]
     assert done["gc"]
+    if kills > 50:
+        assert done["run"] and done["record"]
+        assert all(done[f"killed {victim}"] for victim in ("client", "worker", "run", "record"))
 
     server.heal()
-    eventually(lambda: not mentioning(cache), timeout=300)
+    eventually(lambda: not mentioning(tmp_path), timeout=300)
     run("verify")
     run("prewarm", *truth)
     for module, expected in truth.items():
         assert hashes(kernelpkg.get(module).path).items() >= expected.items()
-    run("gc")
-    assert not list(cache.glob("tmp/*"))
+    for home in tmp_path.glob("homes/*"):
+        env = {"HOME": home, "KERNELPKG_START_TIMEOUT": 300}
+        show = "sh", "-c", 'printf %s "$DG_JIT_CACHE_DIR"'
+        assert snapshot(Path(run("run", PUBLISHED, "--", *show, env=env).stdout)) == kernels
+    for out in tmp_path.glob("recordings/*"):
+        run("record", "-o", out, "--", "true")
+    assert not snapshot(temporary)  # a tool's default folder may stay, empty
+    assert not [*temporary.glob("kernelpkg-*"), *tmp_path.rglob(f"{DRAFT}*")]
+    assert not [*cache.glob("tmp/*"), *cache.glob("runs/*")]
+    assert {path.suffix for path in cache.glob("jobs/*/*")} <= {".failed"}  # results, for a day
