@@ -71,8 +71,14 @@ def _url_length(pieces: list[str], base: Path) -> int:
         is_folder = bool(_FOLDER.match(piece))
         if _URL.match(piece) or (is_folder and not may_have_password):
             break
-        if "@" in piece and not (is_folder and os.path.isdir(path_of(piece.strip(), base))):
+        if "@" in piece and not (is_folder and _starts_in_a_folder(piece.strip(), base)):
             count = position + 1
         elif position == count and not is_folder and "?" in "".join(pieces[:count]):
             count += 1  # the rest of a query
     return count
+
+
+def _starts_in_a_folder(text: str, base: Path) -> bool:
+    """Return True if a path's first name is a folder, as in /mnt/a@b and hardly in a password."""
+    start = re.match(r"[~./]*[^~./][^/]*", text)
+    return bool(start and os.path.isdir(path_of(start[0], base)))

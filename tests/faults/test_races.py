@@ -115,6 +115,6 @@ def test_a_build_that_has_run_for_days_keeps_its_folder(cache, monkeypatch):
         (elsewhere := cache / "tmp" / f"{'0' * 12}-1-{'0' * 16}").mkdir()
         scratch.sweep(cache)
         assert elsewhere.exists()
-        monkeypatch.setattr(scratch, "_ABANDONED_AFTER", -1)
+        monkeypatch.setattr(scratch, "_DAY", -1)
         scratch.sweep(cache)
         assert folder.exists() and not elsewhere.exists()
