@@ -19,7 +19,9 @@ ENGINES_WITH_DEFAULTS = ("sglang", "tensorrt_llm")  # on import, these set other
 JOURNAL_PREFIX = "kernelpkg-run-"  # of the folder that holds the private caches
 HOST_CODE = ("python", "cpu")
 
-_SCRATCH = re.compile(r"(^|/)(tmp|locks?|tmp\.[^/]*|\.[^/]*)(/|$)|\.(lock|tmp)(\.[0-9]+)?$")
+# Two patterns that start with a fixed character are searched much faster than one that does not.
+_SCRATCH_NAME = re.compile(r"/(?:(?:tmp|locks?)(?:/|$)|tmp\.|\.)")
+_SCRATCH_SUFFIX = re.compile(r"\.(?:lock|tmp)(?:\.[0-9]+)?$")
 
 
 class CacheAdapter(NamedTuple):
@@ -46,12 +48,14 @@ class CacheAdapter(NamedTuple):
     strip: str = ""  # a prefix of a module's paths that is not part of the cache
 
     # "usual": `run` uses the tool's own folder, and `record` an empty one.
-    # "private": both use a temporary folder; `run` keeps new tuning results in kernelpkg's cache.
+    # "private": both use a temporary folder; `run` keeps new files in kernelpkg's cache, apart for
+    # each binding. This suits a tool whose own key would confuse two of them.
     # "shared": both use the tool's own folder.
     # "fixed": the same, and the variable is not set even if that folder is read-only.
     placement: Literal["usual", "private", "shared", "fixed"] = "usual"
     also_in: Callable[[], Iterable[Path]] = tuple  # more folders that a private one starts from
-    sets: Mapping[str, str] = MappingProxyType({})  # more variables, to turn the cache on
+    # More variables, to turn the cache on. `{folder}` in a value stands for the cache's folder.
+    sets: Mapping[str, str] = MappingProxyType({})
     sets_offline: Mapping[str, str] = MappingProxyType({})  # if it is seeded and OFFLINE is set
     chosen_by: tuple[str, ...] = ENGINES_WITH_DEFAULTS  # modules that set the variable if unset
     temporary_in: tuple[str, ...] = ()  # functions that set it to a folder which must stay empty
@@ -67,16 +71,24 @@ class CacheAdapter(NamedTuple):
     def is_tuning(self) -> bool:
         return self.verb == "tuned"
 
+    @property
+    def is_kept(self) -> bool:
+        """True if `run` keeps what the tool adds to a private folder.
+
+        kernelpkg's own tuner, whose adapter has markers, keeps its own results.
+        """
+        return (self.is_tuning or self.placement == "private") and not self.markers
+
     def holds(self, path: str) -> bool:
         """Return True if the file is one to record and to seed."""
-        is_scratch = _SCRATCH.search(path.removesuffix(self.dotfile))
-        return bool(re.fullmatch(self.files, path)) and not is_scratch
+        is_named = self.files == ".*" or re.fullmatch(self.files, path)
+        return bool(is_named) and not _is_scratch(path.removesuffix(self.dotfile))
 
     def shows_work(self, path: str) -> bool:
         """Return True if writing the file means that something was compiled, tuned or fetched."""
         if self.markers:
             return bool(re.fullmatch(self.markers, path))
-        return self.holds(path) and not _SCRATCH.search(path)  # a hit may touch the dotfile
+        return self.holds(path) and not _is_scratch(path)  # a hit may touch the dotfile
 
     def folder_in(self, value: str) -> str:
         """Return the folder that the tool writes to when its variable has this value."""
@@ -94,8 +106,13 @@ class CacheAdapter(NamedTuple):
 
     def members(self, paths: Iterable[str]) -> dict[str, str]:
         """Map each path in the cache to the file of a module that belongs there."""
-        stripped = {re.sub(f"^{self.strip}", "", path): path for path in paths}
+        strip = re.compile(f"^{self.strip}").sub
+        stripped = {strip("", path) if self.strip else path: path for path in paths}
         return {inside: path for inside, path in stripped.items() if self.holds(inside)}
+
+
+def _is_scratch(path: str) -> bool:
+    return bool(_SCRATCH_NAME.search(f"/{path}") or _SCRATCH_SUFFIX.search(path))
 
 
 FOLDERS = r".*(?=/)"  # for `entry`: each folder is one entry
