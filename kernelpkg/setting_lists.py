@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-_URL = re.compile(r"\s*(?:https?|hf|s3|file)://", re.I)
+_URL = re.compile(r"\s*(?:https?|hf|s3|oci|file)://", re.I)
 _FOLDER = re.compile(r"\s*[/~.]")
 _FILE = "file://"
 
