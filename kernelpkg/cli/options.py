@@ -33,7 +33,7 @@ as_json = click.option(
 )
 dry_run = click.option("--dry-run", is_flag=True, help="Show what would be done, and do nothing.")
 registry = repeatable(
-    "--registry", metavar="REGISTRY", help="A folder or an https, hf or s3 URL. Repeatable."
+    "--registry", metavar="REGISTRY", help="A folder or an https, hf, s3 or oci URL. Repeatable."
 )
 _arch = functools.partial(repeatable, "--arch", "--sm", metavar="ARCH")
 arch = _arch(help="A GPU arch, such as 9.0 or sm_100a, in place of this machine's. Repeatable.")

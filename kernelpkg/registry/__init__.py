@@ -1,4 +1,4 @@
-"""Registries: static files in a folder, on HTTP(S), on the Hugging Face Hub or on S3."""
+"""Registries: static files in a folder, on HTTP(S), the Hugging Face Hub, S3 or an OCI registry."""
 
 import os
 import re
@@ -36,9 +36,13 @@ def _open_store(url: str, settings: Settings) -> Store:
             from kernelpkg.registry.s3 import S3Store
 
             return S3Store(url, settings)
+        case "oci":
+            from kernelpkg.registry.oci import OciStore
+
+            return OciStore(url, settings)
     raise InputError(
         f"unknown kind of registry: {redact(url)}",
-        "give a folder, https://HOST/PATH, hf://ORG/REPO or s3://BUCKET/PREFIX",
+        "give a folder, https://HOST/PATH, hf://ORG/REPO, s3://BUCKET/PREFIX or oci://HOST/REPO",
     )
 
 

@@ -21,6 +21,8 @@ from kernelpkg.registry.store import CHUNK, Chunks, NoRegistryError, NotFoundErr
 from kernelpkg.settings import Settings
 from kernelpkg.threads import within
 
+SLOWEST_UPLOAD = 32 << 10  # bytes a second
+
 
 class Bearer(AuthBase):
     def __init__(self, token: str) -> None:
@@ -80,17 +82,21 @@ class Client:
 
     @contextmanager
     def request(
-        self, method: str, url: str, action: str, **options: Any
+        self, method: str, url: str, action: str, upload: int = 0, **options: Any
     ) -> Iterator[requests.Response]:
-        """Yield a response with its body unread. A failure says "cannot `action`"."""
+        """Yield a response with its body unread. A failure says "cannot `action`".
+
+        `upload` is the size of the request's body, for which it is given more time.
+        """
         check_cas(url, self._cas)
         options |= {"stream": True, "timeout": self._timeout, "verify": self._cas}
         send = functools.partial(self._session.request, method, url, **options)
         try:
-            with within(self._timeout, send) as response:  # DNS and slow headers can hang
+            # DNS and slow headers can hang.
+            with within(self._timeout + upload / SLOWEST_UPLOAD, send) as response:
                 yield response
         except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
-            proxy = failures.proxy_for(url)
+            proxy = failures.proxy_for(url, options.get("proxies"))
             what = f"cannot {action}"
             raise failures.no_answer(error, what, proxy, failures.UNREACHABLE) from None
 

@@ -14,7 +14,14 @@ from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, Revi
 
 from kernelpkg.errors import InputError, KernelpkgError, RegistryError
 from kernelpkg.registry import failures
-from kernelpkg.registry.client import Bearer, Client, check_cas, named_cas, token_for
+from kernelpkg.registry.client import (
+    SLOWEST_UPLOAD,
+    Bearer,
+    Client,
+    check_cas,
+    named_cas,
+    token_for,
+)
 from kernelpkg.registry.store import CATALOG, Chunks, TransientError
 from kernelpkg.settings import Settings
 from kernelpkg.threads import within
@@ -25,7 +32,6 @@ _LOGIN = "set HF_TOKEN or run `hf auth login`"
 _NETWORK = "check the network and HF_ENDPOINT"
 _CONFLICTS = (409, 412)
 _TIMEOUTS_PER_CALL = 4  # a call makes several requests, and the Hub gives a commit 60 s
-_SLOWEST_UPLOAD = 32 << 10  # bytes a second
 
 _one_call = threading.Lock()
 
@@ -125,7 +131,7 @@ class HubStore:
                 self._create(api)
             return call(api)
 
-        seconds = _TIMEOUTS_PER_CALL * self._settings.timeout + upload / _SLOWEST_UPLOAD
+        seconds = _TIMEOUTS_PER_CALL * self._settings.timeout + upload / SLOWEST_UPLOAD
         with _one_call, _configured(self._settings), _translated():
             return within(seconds, in_repository)
 

@@ -105,8 +105,8 @@ def test_netrc_never_replaces_a_configured_token(server, tmp_path):
         *(("http://", middle) for middle in [*"/?#@, [\n", "==", "://"]),
         *(
             (start, middle)
-            for start in ("http:/", "", "htp://", "s3://", "hf://")
-            for middle in "/\n"
+            for start in ("http:/", "", "htp://", "s3://", "hf://", "oci://")
+            for middle in "/,\n"
         ),
     ],
 )

@@ -1,4 +1,4 @@
-"""One suite for folders, HTTP, the Hub and S3."""
+"""One suite for folders, HTTP, the Hub, S3 and OCI."""
 
 import os
 import uuid
@@ -9,6 +9,7 @@ import pytest
 from tests.support import s3
 from tests.support.bundles import noise, snapshot, write_module
 from tests.support.hub import TOKEN
+from tests.support.oci import serving_oci
 from tests.support.program import finish, kernelpkg, python, report, start
 from tests.support.server import serving
 
@@ -31,7 +32,7 @@ def bucket(s3_environment, monkeypatch):
     return f"s3://{s3.BUCKET}/{uuid.uuid4()}/nested"
 
 
-@pytest.fixture(params=["folder", "http", "hub", "s3"])
+@pytest.fixture(params=["folder", "http", "hub", "s3", pytest.param("oci", marks=pytest.mark.slow)])
 def site(request, registry):
     match request.param:
         case "folder":
@@ -44,6 +45,9 @@ def site(request, registry):
             yield Site(*["hf://org/kernels"] * 2)
         case "s3":
             yield Site(*[request.getfixturevalue("bucket")] * 2)
+        case "oci":
+            with serving_oci(registry) as host:
+                yield Site(*[f"oci://{host}/team/kernels"] * 2)
 
 
 def test_the_life_of_a_release(site, key, tmp_path):
@@ -96,12 +100,13 @@ def test_publishers_at_once_lose_nothing(site, key, tmp_path):
 def test_a_read_can_start_in_the_middle(site, tmp_path):
     (tmp_path / "blob").write_bytes(noise(5000))
     script = """
-        import pathlib, sys
+        import hashlib, pathlib, sys
         from kernelpkg.registry import open_registry
         from kernelpkg.settings import load_settings
         write, read = (open_registry(url, load_settings()).store for url in sys.argv[1:3])
-        write.put({"blobs/x.zst": pathlib.Path(sys.argv[3])})
-        print(b"".join(read.read("blobs/x.zst", 4990)).hex())
+        digest = hashlib.sha256((blob := pathlib.Path(sys.argv[3])).read_bytes()).hexdigest()
+        write.put({(path := f"blobs/{digest[:2]}/{digest}.zst"): blob})
+        print(b"".join(read.read(path, 4990)).hex())
     """
     assert python(script, *site, tmp_path / "blob").stdout.strip() == noise(5000)[4990:].hex()
 

@@ -37,7 +37,7 @@ def serving_s3(folder):
     if (weed := shutil.which("weed")) is None:
         pytest.skip("needs SeaweedFS's weed on PATH")
     flags = [f"-{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
-    ports = dict(zip(flags, _free_ports(len(flags)), strict=True))
+    ports = dict(zip(flags, free_ports(len(flags)), strict=True))
     identity = {
         "name": "tests",
         "credentials": [{"accessKey": "dummy", "secretKey": SECRET}],
@@ -54,7 +54,7 @@ def serving_s3(folder):
         one_volume = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # a second takes 15 s
         server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=one_volume)
     try:
-        eventually(lambda: server.poll() is not None or _listens(ports["-s3.port"]))
+        eventually(lambda: server.poll() is not None or listens(ports["-s3.port"]))
         assert server.poll() is None, (folder / "log").read_text()
         client = boto3.client(
             "s3",
@@ -71,7 +71,7 @@ def serving_s3(folder):
         server.wait()
 
 
-def _free_ports(count):
+def free_ports(count):
     with ExitStack() as stack:
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
@@ -79,6 +79,6 @@ def _free_ports(count):
         return [held.getsockname()[1] for held in sockets]
 
 
-def _listens(port):
+def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
