@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernelpkg.adapters import triton
+from kernelpkg.adapters import triton, vllm_slim
 from kernelpkg.adapters.defaults import xdg_cache
 from kernelpkg.adapters.flashinfer import caches as flashinfer
 from kernelpkg.capture.adapter import HOST_CODE, CacheAdapter, packages
@@ -175,6 +175,7 @@ ADAPTERS = (
             "vllm.envs": take_home_out_of_key,
             "vllm.compilation.decorators": time_compiles,
             "vllm.model_executor.models.registry": time_model_infos,
+            **vllm_slim.HOOKS,
         },
         gates=_gates,
     ),

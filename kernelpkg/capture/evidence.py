@@ -39,6 +39,7 @@ class Evidence(NamedTuple):
     used: Mapping[str, set[str]]  # the paths of files that were loaded
     unhooked: list[str]  # why each hook that did not fit its tool did not
     assignments: list[str]  # the variables that Python processes set, as NAME=value
+    turned_off: Mapping[str, str]  # by a recorded tool that the engine did without: why
 
 
 def gather(session: Session, sightings: Mapping[int, Sighting]) -> Evidence:
@@ -65,6 +66,7 @@ def gather(session: Session, sightings: Mapping[int, Sighting]) -> Evidence:
         used,
         sorted({f"{event['module']} ({event['reason']})" for event in events["unhooked"]}),
         [event["assignment"] for event in events["variable"]],
+        {event["tool"]: event["reason"] for event in events["turned off"]},
     )
 
 

@@ -49,9 +49,12 @@ def run(
             hooked = command.with_variables(journal.hook_variables())  # a hit needs no journal
             return run_unobserved(hooked, error, preparation.unused)
         preparation = Preparation(specs, adapters, session, modules, settings)
+        names = [spec.name for spec in specs]
+        session.list_modules(names, unready=names)
 
         def prepare(has_started: bool) -> None:
             preparation.carry_out(has_started)
+            session.list_modules(names, unready=preparation.unused)
             session.watch()
 
         if not gates:
@@ -81,12 +84,13 @@ def _report(
     caches, work = judge(session.folders, evidence, preparation.recorded_keys)
     unseen = [UNSEEN, *(f"the work of {reason}" for reason in evidence.unhooked)]
     unseen += (f"what was in {folder}, which is gone" for folder in session.vanished())
-    return Report(ending, caches, journal.read(session.work), work, preparation.unused, unseen)
+    modules = journal.read(session.work)
+    return Report(ending, caches, modules, work, preparation.unused, unseen, evidence.turned_off)
 
 
 def _blind_report(ending: child.Ending, cause: Exception, unused: Mapping[str, str]) -> Report:
     unseen = f"anything, because {getattr(cause, 'message', cause)}"
-    return Report(ending, [], [], [], unused, [unseen], was_observed=False)
+    return Report(ending, [], [], [], unused, [unseen], {}, was_observed=False)
 
 
 def _gates(

@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -18,13 +18,13 @@ from kernelpkg.capture.room import Room
 from kernelpkg.capture.seeding import link_files, seed, unseed
 from kernelpkg.capture.temporary import ABANDONED_AFTER, DRAFT, sweep
 from kernelpkg.errors import HostError, KernelpkgError
-from kernelpkg.files import writing_to
+from kernelpkg.files import write_atomically, writing_to
 from kernelpkg.model.bundle import File
 from kernelpkg.model.codec import Json
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
 from kernelpkg.startup._kernelpkg.folders import REQUESTS
-from kernelpkg.startup._kernelpkg.observer import OBSERVED, PLAN
+from kernelpkg.startup._kernelpkg.observer import MODULES, OBSERVED, PLAN
 
 # The tools' default folders depend on these.
 _HOME_VARIABLES = ("HOME", "TMPDIR", "LOGNAME", "USER", "XDG_CACHE_HOME", "TRITON_HOME")
@@ -95,6 +95,13 @@ class Session:
             for folder in cramped:
                 unseed(folder)
         return [folder.adapter.name for folder in cramped]
+
+    def list_modules(self, names: Iterable[str], unready: Container[str]) -> None:
+        """Tell the command's hooks which modules it was given, and which are ready."""
+        ready = {name: name not in unready for name in names}
+        with self._seeding, suppress(OSError):
+            if not self._is_closed:
+                write_atomically(self.work / MODULES, json.dumps(ready).encode())
 
     def watch(self) -> None:
         """Start to tell what the command writes and reads."""

@@ -34,13 +34,14 @@ class Report(NamedTuple):
     work: list[Work]
     unused: Mapping[str, str]  # why each module that was named and not used was not
     unseen: list[str]
+    turned_off: Mapping[str, str]  # by a recorded tool that the engine did without: why
     was_observed: bool = True  # if not, there is no evidence for any verdict
 
     @property
     def cold(self) -> list[str]:
         """The tools and modules that were not warm."""
         modules = (event.name for event in self.modules if event.outcome != "served")
-        return list(dict.fromkeys([*(item.tool for item in self.work), *modules]))
+        return list(dict.fromkeys([*(item.tool for item in self.work), *modules, *self.turned_off]))
 
     @property
     def is_warm(self) -> bool:

@@ -46,6 +46,7 @@ def to_json(report: Report) -> Json:
         "unused": dict(report.unused),
         "work": [item._asdict() for item in report.work],
         "unseen": report.unseen,
+        "turned_off": dict(report.turned_off),
     }
 
 
@@ -56,6 +57,8 @@ def not_warm_error(report: Report, argv: Sequence[str], settings: Settings) -> M
     missed = [event for event in report.modules if event.outcome == "missed"]
     if not report.was_observed:
         hint = "remove the cause that the report gives under `not seen`"
+    elif report.turned_off:
+        hint = f"give the engine what the report says that {_some([*report.turned_off])} needs"
     elif uncovered:
         hint = (
             f"a recording cannot spare the work of {_some(uncovered)}; do that work before the "
@@ -123,6 +126,7 @@ def _lines(report: Report) -> Iterator[str]:
             yield f"  {event.name}: {event.outcome}{seconds}" + f" ({event.reason})" * bool(
                 event.reason
             )
+    yield from (f"  {tool}: {reason}" for tool, reason in report.turned_off.items())
     yield from (f"  {name}: not used: {reason}" for name, reason in report.unused.items())
     yield from (f"  not seen: {text}" for text in report.unseen)
 

@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.caches.kit import new_pod, run
-from tests.caches.test_vllm import NEEDS
-from tests.support.packages import installed
+from tests.support.packages import install_vllm, installed
 from tests.support.program import finish, kernelpkg, start
 
 pytestmark = pytest.mark.slow
@@ -76,8 +75,7 @@ def site(tmp_path_factory):
 
 def engine_folders(engine, version):
     if engine == "vllm":
-        release = installed(f"vllm/{version}", "--no-deps", f"vllm=={version}", "xgrammar")
-        return release, installed("vllm/needs", *NEEDS.split())
+        return install_vllm(version)
     options = "--no-deps", "--only-binary=:all:", "--python-version=3.12"
     return [installed(f"sglang/{version}", *options, f"sglang=={version}")] if version else []
 

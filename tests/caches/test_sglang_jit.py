@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from kernelpkg.host.libraries import toolkit_folders
 from tests.caches.kit import NO_COMPILER, new_pod, outcomes, run
 from tests.support.packages import installed
-from tests.support.program import edit, environment, kernelpkg
+from tests.support.program import edit, environment, kernelpkg, start
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +83,9 @@ def test_a_kernel_is_served_at_another_path_and_for_another_gpu_with_no_compiler
 
 
 def test_a_hit_of_sglangs_own_stays_a_hit_and_is_still_recorded():
-    env = install("1.0.1") | {"CUDA_HOME": Path(shutil.which("nvcc")).resolve().parents[1]}
+    runtime = next(Path(toolkit_folders()[0]).glob("libcudart.so*"))
+    Path("libcudart.so").symlink_to(runtime)  # a toolkit from wheels lacks this name
+    env = install("1.0.1") | {"LIBRARY_PATH": Path.cwd()}
     subprocess.run(list(map(str, command()[1:])), env=environment(env), check=True)
     report, printed = run(*command(), env=env)
     assert report["warm"] and "probe 901" in printed
@@ -91,5 +94,6 @@ def test_a_hit_of_sglangs_own_stays_a_hit_and_is_still_recorded():
 
 
 def test_where_sglang_may_not_compile_neither_does_kernelpkg():
-    _, printed = run(*command(), env=install("1.0.1") | {"SGLANG_CRASH_ON_JIT_COMPILE": "1"})
+    env = install("1.0.1") | {"SGLANG_CRASH_ON_JIT_COMPILE": "1"}
+    _, printed = start("-m", "kernelpkg", "run", *command(), env=env).communicate()
     assert "SGLANG_CRASH_ON_JIT_COMPILE forbids compiling" in printed

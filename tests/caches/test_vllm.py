@@ -10,15 +10,11 @@ import pytest
 
 from kernelpkg.adapters.vllm import relocate_index
 from tests.caches.kit import new_pod, record, run
-from tests.support.packages import installed
+from tests.support.packages import install_vllm
 from tests.support.program import eventually, finish, kernelpkg, start
 from tests.support.server import honest, serving
 
 GRAPHS = "torch_compile_cache/d8793fd135/rank_0_0/backbone"
-# What vLLM imports on its way to a compile.
-NEEDS = """transformers pydantic msgspec psutil cachetools cloudpickle pyzmq blake3 cbor2 depyf
-    py-cpuinfo aiohttp openai openai-harmony pillow pybase64 fastapi prometheus-client uvloop
-    llguidance"""
 MODEL = """
 import torch
 from vllm.compilation.counter import compilation_counter as counter
@@ -50,10 +46,8 @@ print("MODEL", "compiled" if counter.num_inductor_compiles else "loaded")
 @pytest.mark.parametrize("version", ["0.25.1", "0.35.0"])
 def test_the_real_compile_cache_moves_between_pods(version):
     Path("model.py").write_text(MODEL)
-    sites = installed(f"vllm/{version}", "--no-deps", f"vllm=={version}", "xgrammar")
-    Path("torchcodec").mkdir()  # vLLM 0.35 prints a traceback if it is not installed
     env = {
-        "PYTHONPATH": f"{sites}:{installed('vllm/needs', *NEEDS.split())}",
+        "PYTHONPATH": ":".join(map(str, install_vllm(version))),
         "VLLM_API_KEY": "sk-first-secret",
         **dict.fromkeys(("VLLM_NO_USAGE_STATS", "HF_HUB_OFFLINE", "TORCHINDUCTOR_VEC_ISA_OK"), "1"),
     }

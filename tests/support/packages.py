@@ -9,6 +9,10 @@ from filelock import FileLock
 
 from tests.support.program import REPO
 
+# What vLLM imports on its way to a compile.
+_VLLM_NEEDS = """transformers pydantic msgspec psutil cachetools cloudpickle pyzmq blake3 cbor2
+    depyf py-cpuinfo aiohttp openai openai-harmony pillow pybase64 fastapi prometheus-client uvloop
+    llguidance"""
 _ENVIRONMENT = dict(os.environ)  # pip's settings are in the real home, which tests replace
 
 
@@ -24,3 +28,10 @@ def installed(name, *pip_arguments):
             subprocess.run([*pip, *pip_arguments], env=_ENVIRONMENT, check=True)
             os.rename(draft, folder)
     return folder
+
+
+def install_vllm(version):
+    """The folders to put on PYTHONPATH for a real vLLM that is started in the working folder."""
+    os.makedirs("torchcodec", exist_ok=True)  # vLLM 0.35 prints a traceback without it
+    release = installed(f"vllm/{version}", "--no-deps", f"vllm=={version}", "xgrammar")
+    return release, installed("vllm/needs", *_VLLM_NEEDS.split())

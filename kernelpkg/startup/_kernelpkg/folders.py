@@ -30,7 +30,7 @@ class Follower:
         for module, variables in self._plan["withdrawn"].items():
             before_import(module, functools.partial(self._withdraw, variables))
         for module in self._plan["gates"]:
-            after_import(module, self._ask)
+            after_import(module, self.wait)
         wrap(type(os.environ), "setdefault", self._setdefault)
         wrap(os, "putenv", self._putenv)
         for variable in self._placed:
@@ -54,6 +54,10 @@ class Follower:
         if environment.get("KERNELPKG_JOURNAL", self._journal) == self._journal:
             for name, value in environment.items():
                 self.follow(os.fsdecode(name), os.fsdecode(value))
+
+    def wait(self) -> None:
+        """Wait until `run` has its modules, and has seeded the caches."""
+        self._ask()
 
     def _ask(self, **request: str) -> None:
         """Wait until the request has been handled, or until no one is left to handle it."""

@@ -3,6 +3,7 @@
 They talk through the journal:
 
     plan.json      what to watch; written by `record` or `run`
+    modules.json   the modules that `run` was given, and whether each is ready
     observed/PID   a line of JSON for each event
     requests/ID    a folder to seed
     said-HASH      a warning that one of the processes has printed
@@ -27,7 +28,7 @@ from .compilers import compile_in
 from .folders import Follower
 from .imports import after_import
 
-PLAN, OBSERVED = "plan.json", "observed"
+PLAN, MODULES, OBSERVED = "plan.json", "modules.json", "observed"
 
 _BUILD_TOOLS = ("ninja", "make", "cmake")
 _NOT_CALLERS = ("subprocess", "asyncio", f"{__package__}.")
@@ -54,6 +55,12 @@ class Observer:
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Make calls of `owner.name` go to `wrapper(original, *arguments)`, while the hook fits."""
         self._thread.patches[-1].wrap(owner, name, wrapper)
+
+    def modules(self) -> dict[str, bool]:
+        """Return the names of the modules that `run` was given, and whether each is ready yet."""
+        with contextlib.suppress(OSError), open(f"{self._journal}/{MODULES}") as file:
+            return dict(json.load(file))
+        return {}
 
     def say_once(self, message: str, topic: str = "") -> None:
         """Print a warning, unless a process of this command has printed it, or one on its topic."""
