@@ -91,7 +91,6 @@ def engine_folders(engine, version):
     ],
 )
 def test_a_machine_that_is_warm_records_a_kernel_for_a_new_pod(site, engine, version, folder):
-    Path("torchcodec").mkdir()  # vLLM 0.35 prints a traceback if it is not installed
     path = os.pathsep.join(map(str, [site, *engine_folders(engine, version)]))
     env = {"PYTHONPATH": path, "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
     script = f"import os, sys\n{SET_UP[engine]}\nimport deep_gemm\nos.system('{site}/gemm')"

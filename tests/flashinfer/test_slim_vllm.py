@@ -11,7 +11,12 @@ from tests.support.packages import install_vllm
 
 STAND_IN = {
     "__init__": "",
-    "envs": "def __getattr__(name): return None\ndef compile_factors(): return {}",
+    "envs": """
+def compile_factors(): return {}
+def __getattr__(name):
+    if name != "VLLM_HAS_FLASHINFER_CUBIN":
+        raise AttributeError(name)
+""",
     "utils/__init__": "import vllm.envs",
     "utils/flashinfer": """
 import functools, shutil
