@@ -29,9 +29,9 @@ def command(
 ) -> None:
     """Start a command from a recording, and say whether it was warm.
 
-    Serves FlashInfer's and tvm-ffi's modules, and seeds the other caches. Passes on signals and the
-    exit status. With no MODULE, it takes the lock file's modules, if there is one. With --json,
-    the command's output goes to stderr.
+    Serves the JITs' modules, and seeds the other caches. Passes on signals and the exit status.
+    With no MODULE, it takes the lock file's modules, if there is one. With --json, the
+    command's output goes to stderr.
 
     \b
     Example:

@@ -103,6 +103,21 @@ def test_an_edit_is_built_and_recorded_under_another_label(plain):
         kernelpkg("build", "recorded", "--publish", "registry")
 
 
+@pytest.mark.slow
+def test_a_build_for_one_arch_does_not_answer_for_another_that_the_gpu_runs():
+    Path("plain.cu").write_text(PLAIN)
+    command = (
+        "--",
+        sys.executable,
+        "-c",
+        FROM_FILE.replace('cpp_files="plain.cc"', 'cuda_files="plain.cu"'),
+    )
+    kernelpkg("record", "-o", "recorded", *command, env=TOOL)
+    for arch, outcome in (("9.0", "served"), ("9.0a", "compiled")):
+        report, _ = run(*command, env=TOOL | {"TVM_FFI_CUDA_ARCH_LIST": arch})
+        assert outcomes(report) == [("tvm-ffi/plain", outcome)]
+
+
 def test_a_hit_of_tvm_ffis_own_stays_a_hit(plain):
     subprocess.run(plain[1:], env=environment(TOOL), check=True)
     report, printed = run(*plain, env=TOOL)
