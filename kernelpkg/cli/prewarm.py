@@ -5,12 +5,13 @@ from typing import Any
 
 import click
 
+from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
 from kernelpkg.cli.options import Many
 from kernelpkg.cli.supplying import new_supply, report
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.supply.status import wants_of
-from kernelpkg.supply.worker import Worker
+from kernelpkg.supply.worker import Worker, tidy
 
 
 @click.command("prewarm")
@@ -32,6 +33,8 @@ def command(modules: Many, dry_run: bool, as_json: bool, job: Path | None, **fla
     if job:
         _run_worker(job.absolute(), settings)
         return
+    for layer in () if dry_run else Cache(settings).own_layers:
+        tidy(layer)
     supply = new_supply(settings, dry_run)
     report(supply.build(supply.download(wants_of(modules, settings))), as_json)
 

@@ -4,6 +4,7 @@
     jobs/QUEUE/ID.failed     why that request failed when it was last served
     jobs/QUEUE/N.claim       who worker N is, and its heartbeat; only one caller can create it
     jobs/QUEUE/N.ended       the claim of a worker that takes no more requests
+    jobs/QUEUE/N.caller      who started it; failures are kept for as long as that process lives
     jobs/QUEUE/N.path        its `sys.path`
     jobs/QUEUE/N.log         what it printed
 
@@ -81,6 +82,7 @@ class Queue(NamedTuple):
         """Create the next worker's claim. Raise FileExistsError if another caller was first."""
         claim = last.with_stem(str(int(last.stem) + 1))
         heartbeat.sign(claim, flags=os.O_CREAT | os.O_EXCL)
+        heartbeat.sign(claim.with_suffix(".caller"))
         self._forget(before=int(last.stem))  # the last log stays, for those who waited for it
         return claim
 
@@ -88,16 +90,33 @@ class Queue(NamedTuple):
         return self.latest_claim() == claim and claim.exists()
 
     def close(self, claim: Path) -> bool:
-        """Give up `claim` and remove the worker's files. Return False if a request has come."""
+        """Give up `claim`, and remove the queue unless a request on it has failed.
+
+        Return False, and keep the claim, if a request has come.
+        """
         ended = claim.with_suffix(".ended")
         with suppress(OSError):
             claim.rename(ended)
             if self.requests():
                 ended.rename(claim)
                 return False
-            self._forget(before=int(claim.stem) + 1)
-            self.folder.rmdir()
+            if not any(name.endswith(".failed") for name in list_folder(self.folder)):
+                self._forget(before=int(claim.stem) + 1)
+                self.folder.rmdir()
         return True
+
+    def is_abandoned(self) -> bool:
+        """Return True if its worker was killed, or has ended and so has the worker's caller.
+
+        Of another machine's processes, only a day's silence shows that.
+        """
+        claim = self.latest_claim()
+        for process in (claim, claim.with_suffix(".caller")):
+            if process.exists():
+                return heartbeat.has_ended(process) or is_a_day_old(self.folder.parents[1], process)
+        # It never had a worker, or is not a queue: the cache's folder may have other uses.
+        names = {*os.listdir(self.folder)} - {*self._workers_files()}
+        return all(_ID.fullmatch(name.removesuffix(".failed")) for name in names)
 
     def _forget(self, before: int) -> None:
         """Remove earlier workers' files. Claims go last, since they keep their numbers taken."""
@@ -107,22 +126,17 @@ class Queue(NamedTuple):
                     (self.folder / name).unlink()
 
     def _workers_files(self) -> list[str]:
-        suffixes = (".claim", ".ended", ".path", ".log")
+        suffixes = (".claim", ".ended", ".caller", ".path", ".log")
         names = (name for name in list_folder(self.folder) if name.endswith(suffixes))
         return [name for name in names if name.partition(".")[0].isdecimal()]
 
 
 def remove_abandoned(layer: Path) -> None:
-    """Remove each queue whose worker was killed, or that nobody has used for a day.
-
-    A caller that still waits on it asks again.
-    """
+    """Remove the queues that killed workers and callers left. A caller that waits asks again."""
     for name in filter(_ID.fullmatch, list_folder(layer / "jobs")):
-        claim = Queue(folder := layer / "jobs" / name).latest_claim()
         with suppress(OSError):
-            was_killed = any(map(heartbeat.has_ended, (claim, claim.with_suffix(".ended"))))
-            if was_killed or is_a_day_old(layer, claim if claim.exists() else folder):
-                discard(layer, folder)
+            if (queue := Queue(layer / "jobs" / name)).is_abandoned():
+                discard(layer, queue.folder)
 
 
 def _number(name: str) -> int:

@@ -34,6 +34,7 @@ class Worker:
     def __init__(self, claim: Path, new_supplier: Callable[[], Supplier], patience: float) -> None:
         self._claim = claim
         self._queue = Queue(claim.parent)
+        self._layer = claim.parent.parent.parent
         self._new_supplier = new_supplier
         self._supplier: Supplier | None = None
         self._patience = patience
@@ -47,7 +48,7 @@ class Worker:
             return
         with suppress(OSError):
             heartbeat.sign(self._claim, flags=0)
-        self._tidy()  # now too, since in a crash loop no worker lives until it is idle
+        tidy(self._layer)  # now too, since in a crash loop no worker lives until it is idle
         with heartbeat.beating(self._claim, self._patience):
             try:
                 self._serve()
@@ -64,14 +65,10 @@ class Worker:
             if self._taken:
                 busy_at = time.monotonic()
             elif time.monotonic() - busy_at > _IDLE:
-                self._tidy()
+                tidy(self._layer)
                 if self._queue.close(self._claim):
                     return
             time.sleep(_POLL)
-
-    def _tidy(self) -> None:
-        sweep(layer := self._queue.folder.parents[1])
-        remove_abandoned(layer)
 
     def _take(self, names: list[str]) -> None:
         """Start these requests. They see no index, outage or package older than they are."""
@@ -113,6 +110,12 @@ class Worker:
             self._queue.finish(name, _explained(error))
         else:
             self._queue.finish(name, None if status.entry else status.error)
+
+
+def tidy(layer: Path) -> None:
+    """Remove the scratch folders and queues that killed processes left in a layer."""
+    sweep(layer)
+    remove_abandoned(layer)
 
 
 def _is_over(step: Future[Future[None] | None]) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -16,7 +17,7 @@ from kernelpkg.sources.snapshot import copy_own_inputs
 from tests.support import server as faults
 from tests.support.bundles import entries, publish, snapshot, write_module
 from tests.support.processes import mentioning
-from tests.support.program import edit, eventually, python
+from tests.support.program import edit, eventually, python, report, start
 
 
 @pytest.fixture
@@ -124,7 +125,9 @@ def test_requests_are_served_oldest_first(tmp_path):
 def test_the_queue_of_another_machine_is_removed_after_a_day(cache, monkeypatch):
     (theirs := cache / "jobs" / ("a" * 32)).mkdir(parents=True)
     (theirs / "1.claim").write_text(f"{'0' * 12}-1 elsewhere")
-    (not_ours := cache / "jobs" / "notes").mkdir()
+    (not_ours := cache / "jobs" / ("b" * 32)).mkdir()
+    (not_ours / "notes").write_text("")
+    (cache / "jobs" / ("c" * 32) / ("1" * 32)).mkdir(parents=True)  # its caller was killed
     remove_abandoned(cache)
     assert theirs.exists()
     monkeypatch.setattr(scratch, "_DAY", -1)
@@ -171,6 +174,18 @@ def test_a_killed_worker_leaves_nothing_after_the_next(published, server, cache,
     assert kernelpkg.get(second).wait(60)
     eventually(lambda: not mentioning(cache))
     assert not [*cache.glob("jobs/*"), *cache.glob("tmp/*")]
+
+
+@pytest.mark.slow
+def test_a_failure_is_kept_for_a_caller_that_lives_and_no_longer(published, cache):
+    (data,) = published("data")
+    script = "import kernelpkg; m = kernelpkg.get('absent==1'); input(); print(m.reason)"
+    caller = start("-c", script, stdin=subprocess.PIPE)
+    eventually(lambda: list(cache.glob("jobs/*/*.ended")))
+    report("prewarm", data)
+    assert "not published there" in caller.communicate("\n")[0]
+    report("prewarm", data)
+    assert not list(cache.glob("jobs/*"))
 
 
 def test_a_worker_that_cannot_start_is_tried_five_times(tmp_path, cache, monkeypatch):
