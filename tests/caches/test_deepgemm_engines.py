@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.caches.kit import new_pod, run
-from tests.caches.test_vllm import NEEDS
-from tests.support.packages import installed
+from tests.support.packages import install_vllm, installed
 from tests.support.program import finish, kernelpkg, start
 
 pytestmark = pytest.mark.slow
@@ -76,8 +75,7 @@ def site(tmp_path_factory):
 
 def engine_folders(engine, version):
     if engine == "vllm":
-        release = installed(f"vllm/{version}", "--no-deps", f"vllm=={version}", "xgrammar")
-        return release, installed("vllm/needs", *NEEDS.split())
+        return install_vllm(version)
     options = "--no-deps", "--only-binary=:all:", "--python-version=3.12"
     return [installed(f"sglang/{version}", *options, f"sglang=={version}")] if version else []
 
@@ -93,7 +91,6 @@ def engine_folders(engine, version):
     ],
 )
 def test_a_machine_that_is_warm_records_a_kernel_for_a_new_pod(site, engine, version, folder):
-    Path("torchcodec").mkdir()  # vLLM 0.35 prints a traceback if it is not installed
     path = os.pathsep.join(map(str, [site, *engine_folders(engine, version)]))
     env = {"PYTHONPATH": path, "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
     script = f"import os, sys\n{SET_UP[engine]}\nimport deep_gemm\nos.system('{site}/gemm')"
