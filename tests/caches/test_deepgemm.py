@@ -47,6 +47,18 @@ def test_its_own_folder_is_still_a_hit(env):
     assert kernelpkg("run", "--require-warm", *COMMAND, env=env).stdout == "hit\n"
 
 
+@pytest.mark.slow
+def test_a_miss_names_the_nvcc_that_differs(env):
+    def script(kernel):
+        return "--", sys.executable, "-c", f"import deep_gemm{PROGRAM.replace('01ab', kernel)}"
+
+    nvcc = Path(*pytest.importorskip("nvidia").__path__, "cu13/bin/nvcc")
+    kernelpkg("record", "-o", "recorded", *script("01ab"), env=env | {"DG_JIT_NVCC_COMPILER": nvcc})
+    report, _ = run("recorded", *script("02cd"), env=env | {"DG_JIT_NVCC_COMPILER": "/nowhere"})
+    (difference,) = report["caches"][0]["differences"]
+    assert difference.startswith("DeepGEMM's nvcc is missing, and was 13.")
+
+
 PRODUCT = """
 import deep_gemm, torch
 torch.manual_seed(0)

@@ -12,7 +12,6 @@ from kernelpkg.adapters.caches import ADAPTERS
 from kernelpkg.startup._kernelpkg.calls import Patch
 from tests.caches.kit import run
 
-LOADER = "flashinfer.jit.cubin_loader"
 EXTENSION = "tvm_ffi.cpp.extension"
 CHANGED = """
 def _find_cuda_home(): ...
@@ -50,7 +49,7 @@ def test_every_hook_survives_a_module_whose_functions_are_all_renamed():
         "--", sys.executable, "-c", script, env=release(dict.fromkeys(modules, ""))
     )
     assert "started\n" in printed and report["ok"]
-    for module in (LOADER, EXTENSION, "cutlass.cute", "quack.autotuner"):
+    for module in ("flashinfer.autotuner", EXTENSION, "cutlass.cute", "quack.autotuner"):
         assert printed.count(f"so {module} runs as it would alone") == 1
 
 
@@ -87,7 +86,7 @@ def test_an_argument_that_has_become_a_keyword_is_passed_as_one(patch, failures)
 
 @pytest.mark.parametrize(("argument", "error"), [("x", ValueError), (None, TypeError)])
 def test_the_tools_own_error_reaches_its_caller(patch, failures, argument, error):
-    tool = SimpleNamespace(build=lambda text: int(text))
+    tool = SimpleNamespace(build=int)
     patch.wrap(tool, "build", lambda original, text: original(text))
     with pytest.raises(error):
         tool.build(argument)

@@ -23,7 +23,7 @@ class AutoTuner:
         return 7
 """
 ENGINE = """
-import json, os, pathlib, sys
+import json, os, pathlib, sys, tensorrt_llm.deep_gemm
 from tensorrt_llm._torch.autotuner import AutoTuner
 
 def build(variable, default, name, is_saved=True):
@@ -36,7 +36,7 @@ def build(variable, default, name, is_saved=True):
 
 shape, dumps = sys.argv[1], os.environ.get("TRTLLM_DG_JIT_DUMP_CUBIN") == "1"
 build("TRTLLM_DG_CACHE_DIR", "~/.tensorrt_llm", f"gemm_{shape}/nvrtc_kernel.cubin", dumps)
-build("DG_JIT_CACHE_DIR", "~/.deep_gemm", "kernel.gemm.1/kernel.cubin")
+build("DG_JIT_CACHE_DIR", "~/.dj", "kernel.gemm.1/kernel.cubin")
 
 file = pathlib.Path(os.environ["TLLM_AUTOTUNER_CACHE_PATH"])
 tactics = json.loads(file.read_text()) if file.exists() else {}
@@ -57,6 +57,7 @@ def env():
     Path("site/tensorrt_llm/_torch").mkdir(parents=True)
     Path("site/tensorrt_llm/__init__.py").write_text(PACKAGE)
     Path("site/tensorrt_llm/_torch/autotuner.py").write_text(AUTOTUNER)
+    Path("site/tensorrt_llm/deep_gemm.py").touch()
     return install("tensorrt_llm", "1.3.0")
 
 

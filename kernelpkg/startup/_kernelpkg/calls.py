@@ -14,7 +14,8 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     if not callable(original):
         raise TypeError(f"{name} is not a function")
-    declared = next((vars(c)[name] for c in getattr(owner, "__mro__", ()) if name in vars(c)), None)
+    classes = getattr(owner, "__mro__", ())
+    declared: Any = next((vars(kind)[name] for kind in classes if name in vars(kind)), None)
     if is_decorated := isinstance(declared, (staticmethod, classmethod)):
         original = declared.__func__
 
