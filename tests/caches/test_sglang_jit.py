@@ -83,7 +83,7 @@ def test_a_kernel_is_served_at_another_path_and_for_another_gpu_with_no_compiler
 
 
 def test_a_hit_of_sglangs_own_stays_a_hit_and_is_still_recorded():
-    runtime = next(Path(toolkit_folders()[0]).glob("libcudart.so*"))
+    runtime = next(p for folder in toolkit_folders() for p in Path(folder).glob("libcudart.so*"))
     Path("libcudart.so").symlink_to(runtime)  # a toolkit from wheels lacks this name
     env = install("1.0.1") | {"LIBRARY_PATH": Path.cwd()}
     subprocess.run(list(map(str, command()[1:])), env=environment(env), check=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.caches.kit import NO_COMPILER, new_pod, outcomes, run
-from tests.support.program import environment, kernelpkg
+from tests.support.program import environment, kernelpkg, start
 
 # As the engines build their NCCL allocator: in TMPDIR itself, and then opened by its path.
 ALLOCATOR = """
@@ -71,7 +71,8 @@ def test_torch_keeps_its_own_hit_and_never_takes_a_served_library_for_its_own(ba
 
 @pytest.mark.slow
 def test_a_build_that_is_left_to_torch_fails_as_it_would_alone(base):
-    _, printed = run(*COMMAND, env=NO_COMPILER | {"CPATH": base.parent.parent.absolute()})
+    env = NO_COMPILER | {"CPATH": base.parent.parent.absolute()}
+    _, printed = start("-m", "kernelpkg", "run", *COMMAND, env=env).communicate()
     assert "torch/allocator is left to torch: CPATH is set" in printed
     assert "Ninja is required" in printed
 
