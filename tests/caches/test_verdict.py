@@ -89,7 +89,7 @@ def test_which_command_lines_compile(line, source):
 @pytest.mark.parametrize(
     "file",
     [
-        "TORCH_EXTENSIONS_DIR:.cache/torch_extensions/k/k.so",
+        "TORCH_EXTENSIONS_DIR:.cache/torch_extensions/k/k.o",
         "TVM_FFI_CACHE_DIR:.cache/tvm-ffi/a.so",
     ],
 )
