@@ -157,12 +157,14 @@ def gateway(registry):
 
 @pytest.mark.slow
 def test_a_writer_that_is_held_up_at_any_request_loses_nothing(gateway):
+    settings = load_settings()
+
     def append(host, step, word):
-        to = open_registry(f"oci://{host}/step{step}", load_settings())
+        to = open_registry(f"oci://{host}/step{step}", settings)
         while True:
             revision, old = to.store.revision("file"), to.read("file") or b""
             if word in old or to.store.swap("file", old + word, revision):
-                return to.read("file")
+                return open_registry(f"oci://{gateway.behind}/step{step}", settings).read("file")
 
     for step in itertools.count():
 
@@ -175,8 +177,10 @@ def test_a_writer_that_is_held_up_at_any_request_loses_nothing(gateway):
         gateway.heal()
         gateway.inject(faults.honest, times=step)
         gateway.inject(overtake)
-        if (result := append(gateway.host, step, b"d")) == b"ad":
-            break  # there are not that many requests
+        gateway.requests.clear()
+        result = append(gateway.host, step, b"d")
+        if len(gateway.requests) <= step:
+            break
         assert sorted(result) == sorted(b"abcd"), step
     assert step > 15
 
