@@ -73,9 +73,13 @@ def write_atomically(path: Path, data: bytes, sync: bool = False) -> None:
 
 
 @contextmanager
-def replacing(path: Path, sync: bool = False) -> Iterator[BinaryIO]:
-    """Open a new file that replaces `path` when the block ends, so readers never see a part."""
-    draft = make_folder(path.parent) / f".{unique_name()}.tmp"
+def replacing(path: Path, sync: bool = False, draft: Path | None = None) -> Iterator[BinaryIO]:
+    """Open a new file that replaces `path` when the block ends, so readers never see a part.
+
+    Until then it is at `draft`, or else beside `path`.
+    """
+    make_folder(path.parent)
+    draft = draft or path.parent / f".{unique_name()}.tmp"
     try:
         with draft.open("wb") as file:
             yield file

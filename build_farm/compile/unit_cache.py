@@ -15,8 +15,9 @@ from typing import TypeVar
 from build_farm.compile.unit import Code, Scan
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import write_in
 from kernelpkg.errors import BuildError, FormatError
-from kernelpkg.files import list_folder, read_bounded, write_atomically
+from kernelpkg.files import list_folder, read_bounded
 from kernelpkg.model import codec, limits
 from kernelpkg.model.codec import Json, expect
 from kernelpkg.model.identity import Inputs
@@ -49,7 +50,7 @@ class UnitCache:
         inputs = scan.inputs.to_json()
         document: Json = {"key": scan.key, "inputs": inputs, "python": scan.reads_python}
         document["cpu"] = scan.cpu_flags
-        _save(self._top / "units" / f"{unit}.scans" / codec.digest_of(inputs)[:32], document)
+        _save(self._top, f"units/{unit}.scans/{codec.digest_of(inputs)[:32]}", document)
         for path in self._scans(unit)[_SCANS_KEPT:]:
             with suppress(OSError):
                 path.unlink()
@@ -71,7 +72,7 @@ class UnitCache:
 
     def save_code(self, key: str, code: Code) -> None:
         document = {"kernels": code.kernels, "inputs": code.inputs.to_json()}
-        _save(self._top / "units" / f"{key}.code", document, code.image)
+        _save(self._top, f"units/{key}.code", document, code.image)
 
     def failure(self, cell: str, sources: Sources, toolchain: Toolchain) -> BuildError | None:
         """Return the saved error of this cell, if building it would fail the same way again."""
@@ -87,7 +88,7 @@ class UnitCache:
 
     def save_failure(self, cell: str, error: BuildError, inputs: Inputs, missing: str) -> None:
         document = {"message": error.message, "hint": error.hint, "missing": missing}
-        _save(self._top / "failures" / cell, document | {"inputs": inputs.to_json()})
+        _save(self._top, f"failures/{cell}", document | {"inputs": inputs.to_json()})
 
     def forget_failure(self, cell: str) -> None:
         with suppress(OSError):
@@ -96,7 +97,7 @@ class UnitCache:
     def save_log(self, name: str, text: str) -> Path | None:
         path = self._top / "logs" / f"{name}.log"
         try:
-            write_atomically(path, text.encode(errors="replace"))
+            write_in(self._top, path, text.encode(errors="replace"))
         except OSError:
             return None
         return path
@@ -111,11 +112,11 @@ class UnitCache:
             return paths
 
 
-def _save(path: Path, document: Json, payload: bytes = b"") -> None:
+def _save(layer: Path, name: str, document: Json, payload: bytes = b"") -> None:
     """Write a record with a checksum, so that damage gives a miss and never a wrong binary."""
     line = codec.encode(document)
     with suppress(OSError):
-        write_atomically(path, b"%s %s\n%s" % (_checksum(line, payload), line, payload))
+        write_in(layer, layer / name, b"%s %s\n%s" % (_checksum(line, payload), line, payload))
 
 
 def _load(path: Path, read: Callable[[Json], T]) -> T | None:

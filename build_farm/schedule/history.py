@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from build_farm.compile.task_dir import Usage
 from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import write_in
 from kernelpkg.errors import FormatError
-from kernelpkg.files import read_bounded, write_atomically
+from kernelpkg.files import read_bounded
 from kernelpkg.model import codec, limits
 from kernelpkg.model.codec import Json, expect
 from kernelpkg.model.limits import MIB
@@ -59,7 +60,7 @@ class History:
             for unit, costs in self._new.items():
                 units[unit] = units.get(unit, {}) | costs
             with suppress(OSError):
-                write_atomically(self._path, codec.encode({"units": units}))
+                write_in(self._path.parent, self._path, codec.encode({"units": units}))
             self._new.clear()
 
     def _read(self) -> dict[str, dict[str, Cost]]:

@@ -23,10 +23,10 @@ INSTALLED = "toolchains"  # the folder of a cache layer that `toolchain install`
 
 def find_toolchains(cache: Cache) -> list[Toolchain]:
     """Return every compiler on this machine, usable or not, in the order of search."""
-    cache_dir = None
+    layer = None
     with suppress(HostError):
-        cache_dir = cache.writable / "units" / "compilers"
-    inspector = Inspector(cache_dir)
+        layer = cache.writable
+    inspector = Inspector(layer)
     found: dict[str, Toolchain] = {}
     for origin, home in _homes(cache):
         nvcc = home if origin == "PATH" else f"{home}/bin/nvcc"

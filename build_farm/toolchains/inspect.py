@@ -8,15 +8,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
 from build_farm.toolchains import observer
 from build_farm.toolchains.toolchain import HostCompiler, Toolchain
-from kernelpkg.cache.scratch import temporary_folder
+from kernelpkg.cache.scratch import scratch_in, temporary_folder, write_in
 from kernelpkg.errors import FormatError, HostError
-from kernelpkg.files import list_folder, make_folder, unique_name, write_atomically, writing_to
+from kernelpkg.files import list_folder, unique_name, writing_to
 from kernelpkg.model import codec, elf
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.limits import MIB
@@ -43,10 +43,10 @@ def clean_environment() -> dict[str, str]:
 
 
 class Inspector:
-    """Queries compilers. Their output is kept in `cache_dir` until their files change."""
+    """Queries compilers. Their output is kept in a cache `layer` until their files change."""
 
-    def __init__(self, cache_dir: Path | None) -> None:
-        self._cache_dir = cache_dir
+    def __init__(self, layer: Path | None) -> None:
+        self._layer = layer
         self._outputs: dict[str, str] = {}
 
     def nvcc(self, path: str, origin: str) -> Toolchain:
@@ -108,19 +108,18 @@ class Inspector:
 
     def _print(self, command: Sequence[str]) -> str:
         """Return what a command prints. Even a dry run of nvcc needs a TMPDIR that it can write."""
-        with suppress(OSError):
-            return _run(command, TMPDIR=str(self._temp_folder()))
+        with suppress(OSError, HostError), self._temp_folder() as folder:
+            return _run(command, TMPDIR=str(folder))
         return _run(command)
 
-    def _temp_folder(self) -> Path:
-        return make_folder(self._cache_dir) if self._cache_dir else Path(tempfile.gettempdir())
+    def _temp_folder(self) -> AbstractContextManager[Path]:
+        if self._layer:
+            return scratch_in(self._layer)
+        return temporary_folder(Path(tempfile.gettempdir(), unique_name()))
 
     def _compile(self, command: Sequence[str]) -> str:
         """Return, in hex, the file that a compiler's command makes. /tmp may be read-only."""
-        with (
-            writing_to(self._cache_dir or "TMPDIR"),
-            temporary_folder(self._temp_folder() / unique_name()) as folder,
-        ):
+        with writing_to(self._layer or "TMPDIR"), self._temp_folder() as folder:
             _run([*command, "-o", f"{folder}/output"], TMPDIR=str(folder))
             return (folder / "output").read_bytes().hex()
 
@@ -209,7 +208,7 @@ class Inspector:
 
         if key in self._outputs:
             return self._outputs[key]
-        output, path = None, self._cache_dir and self._cache_dir / key
+        output, path = None, self._layer and self._layer / "units" / "compilers" / key
         if path:
             with suppress(OSError, ValueError, HostError):
                 stored, _, kept = path.read_text().partition("\n")
@@ -218,7 +217,7 @@ class Inspector:
             output = (run or self._print)(command)
             if path:
                 with suppress(OSError):
-                    write_atomically(path, f"{checksum(output)}\n{output}".encode())
+                    write_in(path.parents[2], path, f"{checksum(output)}\n{output}".encode())
         self._outputs[key] = output
         return output
 

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelpkg.cache.layers import Cache, module_folders
+from kernelpkg.cache.scratch import write_in
 from kernelpkg.errors import FormatError
-from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
+from kernelpkg.files import list_folder, read_bounded, writing_to
 from kernelpkg.model import codec, limits
 from kernelpkg.model.codec import Json, expect
 
@@ -53,7 +54,7 @@ def note_index(
             return  # so that a read-only cache needs no writable layer
     with writing_to(cache.writable):
         path = module_folders(cache.writable, "seen", name)[0] / file
-        write_atomically(path, data, sync=bool(data))
+        write_in(cache.writable, path, data, sync=bool(data))
         for note in _notes(cache.writable, name):
             is_stale = note.registry == _id_of(registry) and note.serial <= seen_before
             if is_stale and note.path != path:

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kernelpkg.cache.layers import Cache, module_folders
+from kernelpkg.cache.scratch import write_in
 from kernelpkg.errors import FormatError
-from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
+from kernelpkg.files import list_folder, read_bounded, writing_to
 from kernelpkg.model import codec, limits
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.codec import Json, expect
@@ -52,7 +53,7 @@ def write_label(cache: Cache, name: str, version: str, label: Label) -> None:
     }
     with writing_to(cache.writable):
         path = module_folders(cache.writable, "labels", name)[0] / f"{version}.json"
-        write_atomically(path, codec.encode({"bundles": bundles}))
+        write_in(cache.writable, path, codec.encode({"bundles": bundles}))
 
 
 def versions_by_digest(cache: Cache, name: str) -> dict[str, list[str]]:

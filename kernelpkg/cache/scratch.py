@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from kernelpkg.cache.layers import Cache
-from kernelpkg.files import list_folder, make_folder, share, unique_name, writing_to
+from kernelpkg.files import list_folder, make_folder, replacing, share, unique_name, writing_to
 from kernelpkg.model import codec
 
 _DAY = 24 * 3600
@@ -19,7 +19,7 @@ _LONG_NAME = 255
 
 def scratch(cache: Cache) -> AbstractContextManager[Path]:
     """Make a temporary folder in the cache. An OSError in the block becomes a HostError."""
-    return _scratch_in(cache.writable)
+    return scratch_in(cache.writable)
 
 
 def build_scratch(cache: Cache) -> AbstractContextManager[Path]:
@@ -33,7 +33,7 @@ def build_scratch(cache: Cache) -> AbstractContextManager[Path]:
             layer = cache.writable
         except OSError:
             layer = cache.temporary(f"{cache.writable} lacks symbolic links or long names")
-    return _scratch_in(layer)
+    return scratch_in(layer)
 
 
 @contextmanager
@@ -45,6 +45,13 @@ def temporary_folder(path: Path) -> Iterator[Path]:
         yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)
+
+
+def write_in(layer: Path, path: Path, data: bytes, sync: bool = False) -> None:
+    """Replace a file of a layer atomically. If this process is killed, `sweep` finds the draft."""
+    make_folder((draft := _new_path(layer)).parent)
+    with replacing(path, sync, draft) as file:
+        file.write(data)
 
 
 def discard(layer: Path, path: Path) -> None:
@@ -115,7 +122,8 @@ def is_gone(process: str) -> bool:
 
 
 @contextmanager
-def _scratch_in(layer: Path) -> Iterator[Path]:
+def scratch_in(layer: Path) -> Iterator[Path]:
+    """As `scratch`, in this layer."""
     with writing_to(layer):
         sweep(layer)
         with temporary_folder(_new_path(layer)) as folder:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import write_in
 from kernelpkg.capture.adapter import CacheAdapter
 from kernelpkg.capture.folder import Folder, walk
 from kernelpkg.errors import HostError
-from kernelpkg.files import write_atomically, writing_to
+from kernelpkg.files import writing_to
 from kernelpkg.host import probe
 from kernelpkg.model import codec
 from kernelpkg.settings import Settings
@@ -30,10 +31,11 @@ def keep_results(folder: Folder, settings: Settings) -> None:
     """Copy the new results of a private folder into the cache."""
     try:
         if names := list(filter(folder.adapter.holds, folder.written())):
-            kept = Cache(settings).writable / _kept_at(folder.adapter, settings)
+            layer = Cache(settings).writable
+            kept = layer / _kept_at(folder.adapter, settings)
             with writing_to(kept):
                 for name in names:
-                    write_atomically(kept / name, (folder.path / name).read_bytes())
+                    write_in(layer, kept / name, (folder.path / name).read_bytes())
     except HostError as error:
         log.warn(f"{folder.adapter.name}: the new results are not kept: {error}")
 

@@ -21,9 +21,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg.cache import heartbeat
-from kernelpkg.cache.scratch import discard, is_a_day_old
+from kernelpkg.cache.scratch import discard, is_a_day_old, write_in
 from kernelpkg.errors import FormatError, KernelpkgError, MissError
-from kernelpkg.files import list_folder, read_bounded, write_atomically
+from kernelpkg.files import list_folder, read_bounded
 from kernelpkg.model import codec, limits
 from kernelpkg.model.codec import Json
 
@@ -56,7 +56,7 @@ class Queue(NamedTuple):
                 failed.unlink()
             elif self.folder.is_dir():
                 document = {"message": error.message, "hint": error.hint}
-                write_atomically(failed, codec.encode(document))
+                write_in(self.folder.parents[1], failed, codec.encode(document))
         if self.folder.is_dir():  # a cache that was deleted meanwhile is not made again
             discard(self.folder.parents[1], self.folder / request)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache, segments_of
+from kernelpkg.cache.scratch import write_in
 from kernelpkg.errors import FormatError, HostError
 from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
 from kernelpkg.model import codec, limits
@@ -59,7 +60,7 @@ class TuningRecords:
         try:
             if measured:
                 with writing_to(self._cache.writable):
-                    write_atomically(self._cache.writable / "tuning" / relative, data)
+                    write_in(self._cache.writable, self._cache.writable / "tuning" / relative, data)
             if self._exchange and (kept or measured):
                 with writing_to(self._exchange):
                     write_atomically(self._exchange / relative, data)

@@ -79,5 +79,5 @@ def test_random_kills_leave_nothing_wrong(
         run("record", "-o", out, "--", "true")
     assert not snapshot(temporary)  # a tool's default folder may stay, empty
     assert not [*temporary.glob("kernelpkg-*"), *tmp_path.rglob(f"{DRAFT}*")]
-    assert not [*cache.glob("tmp/*"), *cache.glob("runs/*")]
-    assert {path.suffix for path in cache.glob("jobs/*/*")} <= {".failed"}  # results, for a day
+    assert not [*cache.glob("tmp/*"), *cache.glob("runs/*"), *cache.glob("jobs/*")]
+    assert not list(cache.rglob("*.tmp"))
