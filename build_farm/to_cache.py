@@ -44,3 +44,6 @@ class ToCache:
                 )
             raise BuildError(f"it was built, but it {reason}", hint)
         return cell.result("built")._replace(digest=bundle.digest, entry=entry)
+
+    def confirm(self, results: list[CellResult]) -> list[CellResult]:
+        return results

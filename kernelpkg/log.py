@@ -2,6 +2,8 @@
 
 import sys
 
+from kernelpkg.text import plain, without_credentials
+
 _said: set[str] = set()
 
 
@@ -9,6 +11,14 @@ def debug(message: str, *values: object) -> None:
     """Log a detail for `--verbose`. A process that has not imported `logging` cannot want it."""
     if "logging" in sys.modules:
         _log(10, message, *values)
+
+
+def is_interactive() -> bool:
+    """Return True if progress may be drawn: stderr is a terminal, and `--quiet` was not given."""
+    import logging
+
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return is_terminal and logging.getLogger("kernelpkg").isEnabledFor(logging.INFO)
 
 
 def info(message: str) -> None:
@@ -28,4 +38,5 @@ def warn_once(message: str) -> None:
 def _log(level: int, message: str, *values: object) -> None:
     import logging
 
-    logging.getLogger("kernelpkg").log(level, message, *values)
+    if (logger := logging.getLogger("kernelpkg")).isEnabledFor(level):
+        logger.log(level, plain(without_credentials(message % values if values else message)))
