@@ -4,10 +4,10 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from kernelpkg.capture.adapter import CacheAdapter
+from kernelpkg.capture.survey import Status, survey
 from kernelpkg.sources.hashing import hash_source
 
 # Every seeded file has this modification time, in 1990. So runs that share a folder can tell each
@@ -15,7 +15,7 @@ from kernelpkg.sources.hashing import hash_source
 SEEDED_NS = 631_152_000 * 10**9
 
 # The status of each file, by folder, once the command has ended. Some caches share a folder.
-Surveys = dict[Path, Mapping[str, os.stat_result]]
+Surveys = dict[Path, Mapping[str, Status]]
 
 
 class Folder:
@@ -36,7 +36,7 @@ class Folder:
     def watch(self) -> None:
         """Get ready to tell what is written and read. Call it after seeding."""
         if self.adapter.rewrites:
-            old = (name for name, status in survey(self.path) if not self._is_new(status))
+            old = (name for name, status in survey(self.path).items() if not self._is_new(status))
             self._results = {name: self._hash(name) for name in old if self._counts(name)}
         if self.seeded and self.adapter.verb == "compiled":
             self.shows_reads = _shows_reads(self.path / next(iter(self.seeded.values()))[0])
@@ -57,20 +57,21 @@ class Folder:
 
     def read(self) -> set[str]:
         """Return the seeded entries that the command has read."""
-        touched = {name for name, status in self._at_end().items() if status.st_atime_ns}
+        touched = {name for name, (_, read_at, _, _) in self._at_end().items() if read_at}
         return {entry for entry, names in self.seeded.items() if not touched.isdisjoint(names)}
 
-    def _at_end(self) -> Mapping[str, os.stat_result]:
+    def _at_end(self) -> Mapping[str, Status]:
         if self.path not in self._surveys:
-            self._surveys[self.path] = dict(survey(self.path))
+            self._surveys[self.path] = survey(self.path)
         return self._surveys[self.path]
 
     def _counts(self, name: str) -> bool:
         """Return True for a file that the cache holds, or that shows work."""
         return self.adapter.holds(name) or self.adapter.shows_work(name)
 
-    def _is_new(self, status: os.stat_result) -> bool:
-        return status.st_ctime_ns >= self._since and status.st_mtime_ns != SEEDED_NS
+    def _is_new(self, status: Status) -> bool:
+        _, _, modified, changed = status
+        return modified != SEEDED_NS and changed >= self._since
 
     def _hash(self, name: str) -> str | None:
         return hash_source(f"{self.path}/{name}")
@@ -81,25 +82,6 @@ def walk(top: Path) -> Iterator[str]:
     start = len(str(top)) + 1
     for folder, _, names in os.walk(top):
         yield from (f"{folder}/{name}"[start:] for name in names)
-
-
-def survey(top: Path, is_strict: bool = False) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield the relative path and the status of each file below `top`.
-
-    With `is_strict`, follow links to folders, and raise an OSError for what cannot be read.
-    """
-    start, folders = len(str(top)) + 1, [str(top)]
-    while folders:
-        with suppress(*() if is_strict else [OSError]), os.scandir(folders.pop()) as items:
-            for item in items:
-                try:
-                    if not item.is_dir():
-                        yield item.path[start:], item.stat()
-                    elif is_strict or not item.is_symlink():
-                        folders.append(item.path)
-                except OSError:
-                    if is_strict:
-                        raise
 
 
 def _clock(folder: Path) -> int:

@@ -4,12 +4,11 @@ A bundle of it would hold the same files, so hashing them or asking a registry w
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg.capture.adapter import CacheAdapter, adapter_for
-from kernelpkg.capture.folder import survey
+from kernelpkg.capture.survey import survey
 from kernelpkg.errors import InputError
 from kernelpkg.files import read_users_file
 from kernelpkg.model import limits, user_toml
@@ -34,14 +33,10 @@ class OnDisk(NamedTuple):
     def files(self) -> dict[str, File]:
         """Return its files by path, with their sizes and no hashes."""
         try:
-            found = dict(islice(survey(self.top, is_strict=True), limits.BUNDLE_FILES + 1))
+            found = survey(self.top, is_strict=True)
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-        if len(found) > limits.BUNDLE_FILES:
-            raise InputError(
-                f"{self.top} holds more than the limit of {limits.BUNDLE_FILES:,} files"
-            )
-        return {path: File("", status.st_size) for path, status in found.items()}
+        return {path: File("", size) for path, (size, _, _, _) in found.items()}
 
 
 def read_on_disk(path: Path, adapters: Sequence[CacheAdapter]) -> OnDisk | None:
