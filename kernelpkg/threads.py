@@ -17,6 +17,9 @@ def within(seconds: float, call: Callable[[], R]) -> R:
 
 def in_parallel(call: Callable[[T], R], items: Iterable[T], workers: int) -> list[R]:
     """Return `call(item)` for each item, in order. On a failure, start no more calls and raise."""
+    items = list(items)
+    if len(items) == 1 and threading.current_thread() is not threading.main_thread():
+        return [call(items[0])]  # Ctrl-C does not reach this thread, so another gains nothing
     futures = _start(call, items, workers)
     try:
         return [future.result() for future in futures]

@@ -24,6 +24,7 @@ from kernelpkg.supply.supplier import MODULES_AT_ONCE, Supplier
 
 _IDLE = 2.0  # seconds; a program often misses again as soon as its last module is ready
 _POLL = 0.02
+_ENOUGH = 2 * MODULES_AT_ONCE  # with this many downloads in hand, it takes no more
 _MOST_BUILDS = 16  # their compilers also share one budget of CPUs and memory
 _DEATHS = 3  # how many workers may die while they serve a request before it counts as failed
 _MARK = "serving-"
@@ -60,7 +61,8 @@ class Worker:
         busy_at = time.monotonic()
         while self._queue.is_owned_by(self._claim):
             self._taken = {name: step for name, step in self._taken.items() if not _is_over(step)}
-            if sum(not step.done() for step in self._taken.values()) < 2 * MODULES_AT_ONCE:
+            backlog = sum(not step.done() for step in self._taken.values()) // _ENOUGH
+            if not backlog:
                 self._take(self._queue.in_order({*self._queue.requests()} - {*self._taken}))
             if self._taken:
                 busy_at = time.monotonic()
@@ -68,7 +70,7 @@ class Worker:
                 tidy(self._layer)
                 if self._queue.close(self._claim):
                     return
-            time.sleep(_POLL)
+            time.sleep(min(_POLL * (1 + backlog), 1))  # a long queue is slow to list
 
     def _take(self, names: list[str]) -> None:
         """Start these requests. They see no index, outage or package older than they are."""
