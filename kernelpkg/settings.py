@@ -41,6 +41,7 @@ class Settings(NamedTuple):
     journal: Path | None = None
     tuning_folder: Path | None = None
     start_timeout: float = 30.0
+    settle_time: float = 30.0
 
     def __repr__(self) -> str:
         return "Settings(...)"  # the tokens, and perhaps a registry's URL, hold secrets
@@ -153,7 +154,7 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
             return user_toml.choice_of(value, origin, ("background", "wait", "error"))
         case "offline" | "allow_unsigned" | "flashinfer" | "shipped_tuning":
             return user_toml.boolean_of(value, origin)
-        case "timeout" | "start_timeout":
+        case "timeout" | "start_timeout" | "settle_time":
             return _seconds(user_toml.text_of(value, origin), origin)
         case "arch" | "cuda":
             texts = user_toml.texts_of(value, origin)

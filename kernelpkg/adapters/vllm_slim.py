@@ -28,12 +28,12 @@ def keep_flashinfer_on(observer: "Observer", _utils: Any) -> None:
     """
 
     def before() -> None:
-        observer.folders.wait()
-        if all(_flashinfer_modules(observer).values()) and "vllm.envs" in sys.modules:
+        recorded = _flashinfer_modules(observer)
+        if recorded and all(recorded.values()) and "vllm.envs" in sys.modules:
             setattr(sys.modules["vllm.envs"], _HAS_CUBINS, True)
 
     is_slim = not (shutil.which("nvcc") and shutil.which("ninja"))
-    if is_slim and _flashinfer_modules(observer) and load_settings().flashinfer:
+    if is_slim and observer.modules(wait=False) and load_settings().flashinfer:
         before_import("vllm.utils.flashinfer", before)
 
 
@@ -52,10 +52,10 @@ def check_flashinfer(observer: "Observer", flashinfer: Any) -> None:
 
 def check_deepgemm(observer: "Observer", deep_gemm: Any) -> None:
     """Note that DeepGEMM is off. It cannot be kept on: it runs nvcc for its key, even on a hit."""
-    was_recorded = any(name.endswith("/deepgemm") for name in observer.modules())
-    if was_recorded and hasattr(deep_gemm, "_deep_gemm_nvcc_path"):  # 0.25 never turns it off
+    if hasattr(deep_gemm, "_deep_gemm_nvcc_path"):  # 0.25 never turns it off
         nvcc = deep_gemm._deep_gemm_nvcc_path()
-        if nvcc is None or (deep_gemm._nvcc_version(nvcc) or _DEEPGEMM_NVCC) < _DEEPGEMM_NVCC:
+        is_off = not nvcc or (deep_gemm._nvcc_version(nvcc) or _DEEPGEMM_NVCC) < _DEEPGEMM_NVCC
+        if is_off and any(name.endswith("/deepgemm") for name in observer.modules()):
             _note_off(observer, "DeepGEMM", "nvcc 12.9 or newer")
 
 

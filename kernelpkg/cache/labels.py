@@ -21,6 +21,11 @@ class Labelled(NamedTuple):
     arch: Arch | None
 
 
+class Numbered(NamedTuple):
+    key: str
+    number: int
+
+
 Label = Mapping[str, Labelled]  # by digest
 
 
@@ -56,9 +61,22 @@ def write_label(cache: Cache, name: str, version: str, label: Label) -> None:
 
 
 def versions_by_digest(cache: Cache, name: str) -> dict[str, list[str]]:
-    files = {file for folder in cache.folders_of("labels", name) for file in list_folder(folder)}
     found: dict[str, list[str]] = {}
-    for version, suffix in sorted(map(os.path.splitext, files)):
-        for digest in read_label(cache, name, version) if suffix == ".json" else ():
+    for version in _versions(cache, name):
+        for digest in read_label(cache, name, version):
             found.setdefault(digest, []).append(version)
     return found
+
+
+def numbered(cache: Cache, name: str) -> dict[str, Numbered]:
+    """Return, by digest, the bundles whose versions are numbers, as an APP's are."""
+    return {
+        digest: Numbered(item.key, int(version))
+        for version in sorted(filter(str.isdecimal, _versions(cache, name)), key=int)
+        for digest, item in read_label(cache, name, version).items()
+    }
+
+
+def _versions(cache: Cache, name: str) -> list[str]:
+    files = {file for folder in cache.folders_of("labels", name) for file in list_folder(folder)}
+    return [stem for stem, suffix in sorted(map(os.path.splitext, files)) if suffix == ".json"]

@@ -54,11 +54,9 @@ def look_up(
     `check` returns an entry's damage. A caller that hashes each file as it reads it may skip that.
     """
     known = pinned(wanted, pins)
+    numbers: dict[str, int] = {}
     if known is None and wanted.sources is None:
-        from kernelpkg.cache.labels import read_label  # most hits do not need it
-
-        label = read_label(cache, wanted.name, wanted.version)
-        known = {digest: item.key for digest, item in label.items()}
+        known, numbers = _labelled(cache, wanted)
     keys = [wanted.sources.key] if wanted.sources else sorted(set((known or {}).values()))
     entries, unreadable = _open_all(_folders(cache, wanted.name, keys))
     damaged = [(at, e.message) for at, e in unreadable.items() if isinstance(e, DamagedError)]
@@ -91,7 +89,9 @@ def look_up(
         # A large library takes as long to hash as its headers do, so hash both at once.
         return next(filter(None, in_parallel(operator.call, (mismatch, damage), 2)), None)
 
-    chosen, trace = resolve(host, map(_candidate, entries.values()), objection, known)
+    newest_first = sorted(entries.values(), key=lambda e: -numbers.get(e.bundle.digest, 0))
+    candidates = (_candidate(e, str(numbers.get(e.bundle.digest, ""))) for e in newest_first)
+    chosen, trace = resolve(host, candidates, objection, known)
     for at, error in unreadable.items():
         trace += (Verdict(Candidate(at.name, "", Target(), {}, str(at)), error.message),)
     trace = trace or _other_recipes(cache, wanted)
@@ -111,6 +111,8 @@ def rejection_reason(
             return summarise(differences)
         if reason := _other_arch(bundle, sources.manifest, host):
             return reason
+    elif wanted.is_newest and not bundle.is_app:
+        return "is not an APP, so it must be named with its version"
     elif reason := _other_package(bundle, host):
         return reason
     if reason := missing_symbols(bundle):
@@ -186,6 +188,17 @@ def pinned(wanted: Wanted, pins: Pins) -> dict[str, str] | None:
     return {pin.digest: pin.key for pin in own}
 
 
+def _labelled(cache: Cache, wanted: Wanted) -> tuple[dict[str, str], dict[str, int]]:
+    """Return {digest: key} for the bundles with the wanted label, and an APP's version numbers."""
+    from kernelpkg.cache import labels  # most hits do not need it
+
+    if wanted.is_newest:
+        found = labels.numbered(cache, wanted.name)
+        return {d: item.key for d, item in found.items()}, {d: i.number for d, i in found.items()}
+    label = labels.read_label(cache, wanted.name, wanted.version)
+    return {digest: item.key for digest, item in label.items()}, {}
+
+
 def _folders(cache: Cache, name: str, keys: Collection[str]) -> list[Path]:
     parents = (top / key for top in cache.folders_of("bundles", name) for key in keys)
     return [parent / entry for parent in parents for entry in list_folder(parent)]
@@ -201,9 +214,9 @@ def _open_all(folders: list[Path]) -> tuple[dict[str, Entry], dict[Path, FormatE
     return entries, unreadable
 
 
-def _candidate(entry: Entry) -> Candidate:
-    bundle = entry.bundle
-    return Candidate(bundle.digest, bundle.kind, bundle.target, bundle.requires, str(entry.path))
+def _candidate(entry: Entry, version: str = "") -> Candidate:
+    bundle, where = entry.bundle, str(entry.path)
+    return Candidate(bundle.digest, bundle.kind, bundle.target, bundle.requires, where, version)
 
 
 def _other_recipes(cache: Cache, wanted: Wanted) -> tuple[Verdict, ...]:

@@ -40,10 +40,11 @@ class Evidence(NamedTuple):
     unhooked: list[str]  # why each hook that did not fit its tool did not
     assignments: list[str]  # the variables that Python processes set, as NAME=value
     turned_off: Mapping[str, str]  # by a recorded tool that the engine did without: why
+    is_working: bool  # a process is in the middle of a timed piece of work
 
 
 def gather(session: Session, sightings: Mapping[int, Sighting]) -> Evidence:
-    """Read the journal of a command that has ended."""
+    """Read the journal of a command."""
     events: defaultdict[str, list[Json]] = defaultdict(list)
     for event in _read_events(session.work):
         events[event["kind"]].append(event)
@@ -67,6 +68,7 @@ def gather(session: Session, sightings: Mapping[int, Sighting]) -> Evidence:
         sorted({f"{event['module']} ({event['reason']})" for event in events["unhooked"]}),
         [event["assignment"] for event in events["variable"]],
         {event["tool"]: event["reason"] for event in events["turned off"]},
+        any(not e["seconds"] and os.path.exists(f"/proc/{e['process']}/cwd") for e in timed),
     )
 
 
@@ -74,7 +76,7 @@ def _read_events(journal: Path) -> Iterator[Json]:
     for path in sorted(journal.glob(f"{OBSERVED}/*")):
         for line in path.read_bytes().splitlines():
             with suppress(ValueError):  # its process was killed, or the disk was full
-                yield json.loads(line)
+                yield json.loads(line) | {"process": path.name}
 
 
 def _compiler_runs(

@@ -14,7 +14,7 @@ from kernelpkg.sources.hashing import hash_source
 # other's seeding from a compile, with no lock.
 SEEDED_NS = 631_152_000 * 10**9
 
-# The status of each file, by folder, once the command has ended. Some caches share a folder.
+# The status of each file, by folder, as last read. Some caches share a folder.
 Surveys = dict[Path, Mapping[str, os.stat_result]]
 
 

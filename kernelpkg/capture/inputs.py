@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from kernelpkg import log
+from kernelpkg.cache.entry import Entry
 from kernelpkg.capture.adapter import CacheAdapter
 from kernelpkg.capture.on_disk import OnDisk, read_on_disk
 from kernelpkg.errors import InputError
 from kernelpkg.model.lockfile import Pins
 from kernelpkg.model.manifest import FILE_NAME
+from kernelpkg.model.names import unslug
 from kernelpkg.settings import Settings, config_file, load_settings, read_table
 from kernelpkg.sources.find import (
     Spec,
@@ -25,6 +27,8 @@ from kernelpkg.sources.find import (
     manifests_in,
     read_pins,
 )
+from kernelpkg.sources.local import load_sources
+from kernelpkg.supply.apps import is_cached
 
 
 def read_settings(flags: Mapping[str, Any]) -> tuple[Settings, InputError | None]:
@@ -50,7 +54,14 @@ def read_settings(flags: Mapping[str, Any]) -> tuple[Settings, InputError | None
 def find_modules(
     texts: Sequence[str], adapters: Sequence[CacheAdapter], settings: Settings
 ) -> tuple[Sequence[Spec | OnDisk], dict[str, str]]:
-    """Return the modules that `texts` name, and the fault of each path that is damaged."""
+    """Return the modules that `texts` name, and the fault of each path that is damaged.
+
+    With a registry, any other name is taken for an APP: it may be published at any time.
+    """
+
+    def is_app(name: str) -> bool:
+        return bool(settings.registry) or is_cached(name, settings)
+
     pins = read_pins(settings.lock)
     if not texts:
         return find_all(texts, pins) if settings.lock else [], {}
@@ -62,13 +73,38 @@ def find_modules(
             specs[own.top] = own
             continue
         try:
-            specs |= {(s.name, s.version, s.argument): s for s in find_all([text], pins)}
+            specs |= {(s.name, s.version, s.argument): s for s in find_all([text], pins, is_app)}
         except InputError as error:
             if not os.path.exists(os.path.expanduser(text)) or settings.on_miss == "error":
                 raise
             log.warn(f"starting without {text}: {error.message}")
             damaged[text] = error.message
     return list(specs.values()), damaged
+
+
+def parts_of(
+    version: Entry, adapters: Sequence[CacheAdapter], fits: bool
+) -> tuple[list[Spec | OnDisk], dict[str, InputError]]:
+    """Return the modules in a version of an APP, and the fault of each that cannot be read here.
+
+    Unless it `fits` this host, leave out its caches, and let its manifests be built for any GPU.
+    """
+    parts: list[Spec | OnDisk] = []
+    faults = {}
+    for folder in sorted({name.partition("/")[0] for name in version.bundle.files}):
+        path = version.path / folder / FILE_NAME
+        if cache := read_on_disk(path, adapters):
+            parts += [cache] * fits
+            continue
+        try:
+            sources = load_sources(path)
+        except InputError as error:
+            faults[unslug(folder.partition("+")[0])] = error
+            continue
+        if not fits:
+            sources = sources._replace(manifest=sources.manifest._replace(any_arch=True))
+        parts.append(Spec(sources.manifest.name, sources.manifest.version, sources, str(path)))
+    return parts, faults
 
 
 def _parts(text: str, pins: Pins) -> list[str]:

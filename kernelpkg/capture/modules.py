@@ -1,22 +1,25 @@
 """Get the modules that `run` was given: from the cache, and else within one deadline."""
 
 import functools
+import re
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from kernelpkg.cache.entry import Entry
+from kernelpkg.cache.labels import versions_by_digest
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
 from kernelpkg.cache.scratch import discard
 from kernelpkg.capture.room import Room
-from kernelpkg.errors import HostError, InputError, MissError, RegistryError
+from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError, RegistryError
 from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.host import Host, Target, why_not
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Spec, read_pins
+from kernelpkg.supply.apps import one_version_each
 from kernelpkg.supply.status import ModuleStatus, on_each_host
 from kernelpkg.threads import within
 
@@ -41,6 +44,8 @@ class Modules:
         self._pins = read_pins(settings.lock)
         self._deadline: float | None = None
         self._new: list[Entry] = []
+        self._building: list[ModuleStatus] = []
+        self._built: set[str] = set()
 
     def hosts(self) -> list[Host]:
         return _aside(lambda: find_hosts(self._settings))
@@ -57,13 +62,52 @@ class Modules:
         Wait for a compiler only under ON_MISS=wait.
         """
         found = [self._look_up(want, check) for want in wants]
-        ready = [s for s in found if s.entry or isinstance(s.error, InputError)]
-        missing = [s._replace(error=None) for s in found if s not in ready]
-        if not missing or self._settings.on_miss == "error":
-            return found
+        if self._settings.on_miss != "error":
+            found = self._completed(found)
+        return one_version_each(found, self._cache)
+
+    def nearest_version(self, status: ModuleStatus) -> Entry | None:
+        """Return another host's version of an APP that the registries have none of for this one."""
+        is_wanted = status.wanted.is_newest and isinstance(status.error, MissError)
+        if is_wanted and self._settings.registry and self._settings.on_miss != "error":
+            with suppress(TimeoutError, KernelpkgError):
+                borrow = functools.partial(self._supplier().borrow, status.wanted.name, status.host)
+                return _aside(borrow, self._time_left())
+        return None
+
+    def build_ahead(self, statuses: Sequence[ModuleStatus]) -> None:
+        """Start to build all the recorded JIT modules that have no bundle.
+
+        An engine would compile them one after another, as it meets them.
+        """
+        if self._settings.on_miss == "background" and self._pins is None:
+            missing = [status for status in statuses if _is_buildable(status)]
+            for status in missing:
+                from kernelpkg.runtime.job import start_or_join  # a warm start needs no job
+
+                with suppress(KernelpkgError):
+                    start_or_join(self._cache, self._settings, status.wanted, status.host)
+                    self._building.append(status)
+
+    def built_ahead(self, names: Collection[str]) -> set[str]:
+        """Return those of `names` that `build_ahead` has compiled, and not downloaded after all."""
+        for status in self._building:
+            if (name := status.wanted.name) in names and name not in self._built:
+                entry = self._look_up(status, lambda _entry: None).entry
+                if entry and entry.bundle.digest not in versions_by_digest(self._cache, name):
+                    self._built.add(name)
+        return self._built.intersection(names)
+
+    def _completed(self, found: Sequence[ModuleStatus]) -> list[ModuleStatus]:
+        """Get what the cache lacks, and ask briefly if a cached APP has a newer version."""
+        asks = bool(self._settings.registry) and not self._settings.offline
+        settled = (s for s in found if not (asks and s.wanted.is_newest))
+        ready = [s for s in settled if s.entry or isinstance(s.error, InputError)]
+        if not (missing := [ModuleStatus(s.wanted, s.host) for s in found if s not in ready]):
+            return ready
         with suppress(HostError):
             self._room.require(self._cache.writable)
-        cached = {status.wanted.name for status in ready if status.entry}
+        cached = {status.wanted.name for status in found if status.entry}
         is_needed = any(s.wanted.name not in cached and not _has_local_files(s) for s in missing)
         found = self._download(missing, is_needed)
         now = [s for s in found if self._settings.on_miss == "wait" or _has_local_files(s)]
@@ -95,9 +139,7 @@ class Modules:
 
     def _download(self, wants: Sequence[ModuleStatus], is_needed: bool) -> list[ModuleStatus]:
         """Download until the deadline. What is late goes on arriving, for the next start."""
-        limit, is_late = self._settings.start_timeout, False
-        self._deadline = self._deadline or time.monotonic() + limit
-        left = max(self._deadline - time.monotonic(), 0)
+        limit, left, is_late = self._settings.start_timeout, self._time_left(), False
 
         def download() -> list[ModuleStatus]:
             found = self._noted(self._supplier().download(wants))
@@ -117,6 +159,11 @@ class Modules:
         found = [self._look_up(want, Entry.damage) for want in wants]
         return [status if status.entry else status._replace(error=late) for status in found]
 
+    def _time_left(self) -> float:
+        """Return the seconds until the deadline, which the first call sets."""
+        self._deadline = self._deadline or time.monotonic() + self._settings.start_timeout
+        return max(self._deadline - time.monotonic(), 0)
+
     def _noted(self, statuses: list[ModuleStatus]) -> list[ModuleStatus]:
         self._new += (s.entry for s in statuses if s.entry and s.origin != "cache")
         return statuses
@@ -130,6 +177,16 @@ def _aside(call: Callable[[], R], seconds: float = 1e9) -> R:
         return call()
 
     return within(seconds, without_signals)
+
+
+def _is_buildable(status: ModuleStatus) -> bool:
+    """Return True for a recorded JIT module with no bundle, unless its name is another GPU's."""
+    sources, (major, minor) = status.wanted.sources, status.host.arch.capability
+    if sources is None or not isinstance(status.error, MissError | RegistryError):
+        return False
+    others = {f"{a.major}{a.minor}" for a in sources.manifest.archs} - {f"{major}{minor}"}
+    is_for_another = any(re.search(rf"(sm_?|_){n}[af]?(_|$)", status.wanted.name) for n in others)
+    return sources.manifest.generated and sources.manifest.kind == "library" and not is_for_another
 
 
 def _has_local_files(status: ModuleStatus) -> bool:

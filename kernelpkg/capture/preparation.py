@@ -7,11 +7,13 @@ from kernelpkg import log
 from kernelpkg.cache.entry import DamagedError, Entry
 from kernelpkg.capture import keys
 from kernelpkg.capture.adapter import CacheAdapter, adapter_for
+from kernelpkg.capture.inputs import parts_of
 from kernelpkg.capture.modules import Modules
 from kernelpkg.capture.on_disk import OnDisk
 from kernelpkg.capture.session import Session
 from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError
 from kernelpkg.model.bundle import File
+from kernelpkg.runtime.journal import Event
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Spec
 from kernelpkg.supply.status import ModuleStatus
@@ -34,6 +36,7 @@ class Preparation:
         modules: Modules,
         settings: Settings,
     ) -> None:
+        self.names = [spec.name for spec in specs]  # an APP's modules are added once it is read
         self.unused = {spec.name: "the command ended before it was ready" for spec in specs}
         self.recorded_keys: dict[str, list[keys.Key]] = {}
         self._specs = specs
@@ -69,21 +72,45 @@ class Preparation:
             log.warn(f"starting without {name}: {fault.message}")
         self.unused = self._declined | {name: e.message for name, e in self._faults.items()}
 
+    def with_builds(self, events: Sequence[Event]) -> list[Event]:
+        """Return `events`, with each module that was built ahead of its use as compiled."""
+        served = {e.name for e in events if e.outcome == "served" and not e.reason}
+        built = self._modules.built_ahead(served)
+        ahead = "ahead of its use"
+        return [Event(e.name, "compiled", ahead) if e.name in built else e for e in events]
+
     def _seed_all(self) -> None:
-        specs = [spec for spec in self._specs if not self._declines(spec.name)]
-        wants = self._modules.wants([spec for spec in specs if isinstance(spec, Spec)])
         try:
-            self._use_on_disk([spec for spec in specs if isinstance(spec, OnDisk)])
-            # Seeding hashes what it copies, so only a cache that proves damaged is read twice.
-            if damaged := self._use(self._modules.obtain(wants, self._damage_unless_seeded)):
-                for status in damaged:
-                    self._faults.pop(status.wanted.name, None)
-                self._use(self._modules.obtain([ModuleStatus(s.wanted, s.host) for s in damaged]))
+            self._take(self._specs)
         finally:
             emptied = self._session.give_back() if isinstance(self._session, Session) else []
             self._modules.give_back()
         for name in (name for name, cache in self._seeded.items() if cache in emptied):
             self._faults[name] = HostError("its disk ran out of room, so it was removed again")
+
+    def _take(self, specs: Sequence[Spec | OnDisk]) -> None:
+        specs = [spec for spec in specs if not self._declines(spec.name)]
+        wants = self._modules.wants([spec for spec in specs if isinstance(spec, Spec)])
+        self._use_on_disk([spec for spec in specs if isinstance(spec, OnDisk)])
+        # Seeding hashes what it copies, so only a cache that proves damaged is read twice.
+        statuses = self._modules.obtain(wants, self._damage_unless_seeded)
+        if damaged := self._use([s for s in statuses if not (s.bundle and s.bundle.is_app)]):
+            for status in damaged:
+                self._faults.pop(status.wanted.name, None)
+            self._use(self._modules.obtain([ModuleStatus(s.wanted, s.host) for s in damaged]))
+        self._modules.build_ahead(statuses)
+        for status in {status.wanted.name: status for status in statuses}.values():
+            if status.entry and status.entry.bundle.is_app:
+                self._take_version(status.entry, fits=True)
+            elif nearest := self._modules.nearest_version(status):
+                self._take_version(nearest, fits=False)
+
+    def _take_version(self, version: Entry, fits: bool) -> None:
+        """Take the modules of an APP. Of a version for another host, take only the JITs'."""
+        parts, faults = parts_of(version, self._adapters, fits)
+        self._faults |= faults
+        self.names += (part.name for part in parts)
+        self._take(parts)
 
     def _use_on_disk(self, recordings: Sequence[OnDisk]) -> None:
         mismatches = [recording.mismatch(self._modules.hosts()) for recording in recordings]
@@ -138,4 +165,4 @@ class Preparation:
     def _damage_unless_seeded(self, entry: Entry) -> str | None:
         bundle = entry.bundle
         is_cache = bundle.kind == "files" and adapter_for(bundle.name, bundle.files, self._adapters)
-        return None if is_cache else entry.damage()
+        return None if is_cache and not bundle.is_app else entry.damage()

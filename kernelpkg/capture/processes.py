@@ -42,11 +42,17 @@ class ProcessWatcher:
         self._known = _pids()
         self._undecided: dict[int, float] = {}  # when each was first seen
         self._running: dict[int, float] = {}
+        self._in_jobs: list[int] = []  # the compilers of kernelpkg's own builds
 
     @property
     def is_compiling(self) -> bool:
         """Whether a compiler is still running."""
-        return any(map(_argv, self._running))
+        return any(map(_argv, list(self._running)))
+
+    @property
+    def is_building(self) -> bool:
+        """Whether a compiler is still running, be it for one of kernelpkg's own builds."""
+        return self.is_compiling or any(map(_argv, self._in_jobs))
 
     def look(self, command: int) -> None:
         """Take in the processes that have started or ended. `command` is the command's pid."""
@@ -74,7 +80,9 @@ class ProcessWatcher:
         is_ours = command in family or self._mark in _environment(pid)
         is_step = any(member in self._running for member in family)
         is_job = any(ancestor.argv[-3:-1] == _JOB for ancestor in ancestors)
-        if is_ours and not is_step and not is_job:
+        if is_job:
+            self._in_jobs = [*filter(_argv, self._in_jobs), pid]
+        elif is_ours and not is_step:
             self.sightings[pid] = Sighting(found, ancestors)
             self._running[pid] = now
 

@@ -34,6 +34,7 @@ class Output(NamedTuple):
 class Recording(NamedTuple):
     ending: Ending
     manifests: list[Path]
+    bundles: dict[Path, str]  # the label of each bundle of a JIT module, by its folder in the cache
     errors: list[KernelpkgError]  # one for each thing that could not be recorded
 
 
@@ -45,20 +46,35 @@ def record(
     with open_session(adapters, settings, True, Room()) as session:
         session.watch()
         watcher = ProcessWatcher(session.work, find_secrets=True)
-        result = Recording(supervise(command, session, watcher), [], [])
-        if result.ending.failed and any(output.folder.glob(f"*/{FILE_NAME}")):
+        ending = supervise(command, session, watcher)
+        if ending.failed and any(output.folder.glob(f"*/{FILE_NAME}")):
             log.warn(f"the command failed, so the recording in {output.folder} is left as it was")
-            return result
+            return Recording(ending, [], {}, [])
         evidence = gather(session, watcher.sightings)
-        hidden = secrets.in_environment(os.environ) | secrets.in_words(command.argv)
-        hidden |= secrets.in_words(evidence.assignments)
-        writer = _Writer(output, settings, hidden | watcher.secrets, result)
-        writer.write_jit_modules(session.work)
-        for folders in session.folders.values():
-            writer.write_cache(folders, evidence)
+        result = write_recording(ending, command, output, session, evidence, watcher, settings)
         _warn_of_gaps(result, session, evidence)
         if watcher.is_compiling:
             log.warn("the command ended during a compile, so the recording is incomplete")
+    return result
+
+
+def write_recording(
+    ending: Ending,
+    command: Command,
+    output: Output,
+    session: Session,
+    evidence: Evidence,
+    watcher: ProcessWatcher,
+    settings: Settings,
+) -> Recording:
+    """Write a module for each JIT module that was loaded, and for each cache that was added to."""
+    hidden = secrets.in_environment(os.environ) | secrets.in_words(command.argv)
+    hidden |= secrets.in_words(evidence.assignments)
+    result = Recording(ending, [], {}, [])
+    writer = _Writer(output, settings, hidden | watcher.secrets, result)
+    writer.write_jit_modules(session.work)
+    for folders in session.folders.values():
+        writer.write_cache(folders, evidence)
     return result
 
 
@@ -81,6 +97,7 @@ class _Writer:
             ]
             try:
                 self._write(modules)
+                self._result.bundles.update(journal.recorded_bundles(work, name))
             except KernelpkgError as error:
                 self._fail(name, error)
         for event in journal.read(work):

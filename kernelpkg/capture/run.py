@@ -1,21 +1,22 @@
 """`kernelpkg run`: start a command from recorded caches, and say whether it was warm."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Protocol
 
 from kernelpkg import log
 from kernelpkg.capture import child
 from kernelpkg.capture.adapter import CacheAdapter, adapter_for
-from kernelpkg.capture.evidence import gather
 from kernelpkg.capture.modules import Modules
 from kernelpkg.capture.on_disk import OnDisk
 from kernelpkg.capture.preparation import Preparation
 from kernelpkg.capture.processes import ProcessWatcher
 from kernelpkg.capture.room import Room
-from kernelpkg.capture.session import Session, open_session
+from kernelpkg.capture.session import open_session
+from kernelpkg.capture.start import Start
 from kernelpkg.capture.supervise import supervise
-from kernelpkg.capture.verdict import UNSEEN, Report, judge
+from kernelpkg.capture.verdict import Report
 from kernelpkg.errors import HostError, KernelpkgError
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
@@ -25,12 +26,25 @@ if TYPE_CHECKING:
     from kernelpkg.supply.supplier import Supplier
 
 
+class Follower(Protocol):
+    """Whatever acts on a start before its command ends."""
+
+    keeps_recording: bool  # it will call `Start.record`
+
+    def follow(self, start: Start, ended: threading.Event) -> None:
+        """Runs on a thread of its own, from when the caches are seeded."""
+
+    def finish(self, start: Start, report: Report) -> None:
+        """Runs when the command has ended, while its caches are still there."""
+
+
 def run(
     command: child.Command,
     specs: Sequence[Spec | OnDisk],
     adapters: Sequence[CacheAdapter],
     new_supplier: Callable[[], "Supplier"],
     settings: Settings,
+    follower: Follower,
 ) -> Report:
     """Get the modules, seed the caches among them, run the command and judge its start."""
     room = Room()
@@ -39,8 +53,10 @@ def run(
     gates = _gates(command.argv, specs, adapters) if may_overlap else []
     with ExitStack() as cleanup:
         try:
-            session = cleanup.enter_context(open_session(adapters, settings, False, room, gates))
-            watcher = ProcessWatcher(session.work, find_secrets=False)
+            keep = follower.keeps_recording
+            opened = open_session(adapters, settings, False, room, gates, keep)
+            session = cleanup.enter_context(opened)
+            watcher = ProcessWatcher(session.work, find_secrets=keep)
         except Exception as raised:
             cleanup.close()
             error = raised if isinstance(raised, KernelpkgError) else HostError(str(raised))
@@ -49,20 +65,29 @@ def run(
             hooked = command.with_variables(journal.hook_variables())  # a hit needs no journal
             return run_unobserved(hooked, error, preparation.unused)
         preparation = Preparation(specs, adapters, session, modules, settings)
-        names = [spec.name for spec in specs]
-        session.list_modules(names, unready=names)
+        start, ended = Start(command, session, watcher, preparation, settings), threading.Event()
+        session.list_modules(preparation.names, unready=preparation.names)
 
         def prepare(has_started: bool) -> None:
             preparation.carry_out(has_started)
-            session.list_modules(names, unready=preparation.unused)
+            session.list_modules(preparation.names, unready=preparation.unused)
             session.watch()
+
+        def meanwhile() -> None:
+            if gates:
+                prepare(has_started=True)
+            with suppress(RuntimeError):  # at the limit of processes
+                threading.Thread(target=follower.follow, args=(start, ended), daemon=True).start()
 
         if not gates:
             prepare(has_started=False)
-        meanwhile = (lambda: prepare(has_started=True)) if gates else lambda: None
         ending = supervise(command, session, watcher, meanwhile)
+        ended.set()
         try:
-            return _report(ending, session, watcher, preparation)
+            report = start.report(ending)
+            session.keep_tuning()
+            follower.finish(start, report)
+            return report
         except Exception as error:  # whatever it is, the command's status must get through
             return _blind_report(ending, error, preparation.unused)
 
@@ -73,19 +98,6 @@ def run_unobserved(
     """Run the command with no cache seeded or watched, because of `cause`."""
     log.warn(f"starting cold: {cause}")
     return _blind_report(child.run(command), cause, unused)
-
-
-def _report(
-    ending: child.Ending, session: Session, watcher: ProcessWatcher, preparation: Preparation
-) -> Report:
-    session.keep_tuning()
-    session.require_journal()
-    evidence = gather(session, watcher.sightings)
-    caches, work = judge(session.folders, evidence, preparation.recorded_keys)
-    unseen = [UNSEEN, *(f"the work of {reason}" for reason in evidence.unhooked)]
-    unseen += (f"what was in {folder}, which is gone" for folder in session.vanished())
-    modules = journal.read(session.work)
-    return Report(ending, caches, modules, work, preparation.unused, unseen, evidence.turned_off)
 
 
 def _blind_report(ending: child.Ending, cause: Exception, unused: Mapping[str, str]) -> Report:

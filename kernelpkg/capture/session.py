@@ -125,6 +125,10 @@ class Session:
                     log.warn(f"{adapter.name} is not seeded: {error.message}")
                 folder.watch()
 
+    def look_again(self) -> None:
+        """Forget what the folders held when they were last read."""
+        self._surveys.clear()
+
     def vanished(self) -> list[Path]:
         """Return the folders that the command chose for a cache, and later removed."""
         chosen = (folder for _, *folders in self.folders.values() for folder in folders)
@@ -170,7 +174,7 @@ class Session:
             "defaults": [variable for variable, where in self._places.items() if where.is_default],
             "home": {name: os.environ.get(name) for name in _HOME_VARIABLES},
             "withdrawn": withdrawn,
-            "recording": journal.is_recording(self._settings._replace(journal=self.work)),
+            "recording": journal.keeps_manifests(self.work),
             "hooks": [(module, f"{hook.__module__}:{hook.__name__}") for module, hook in hooks],
         }
 
@@ -198,14 +202,18 @@ def open_session(
     recording: bool,
     room: Room,
     gates: Sequence[str] = (),
+    keep: bool = False,
 ) -> Iterator[Session]:
-    """Place every cache and write the journal. Afterwards, remove the private folders."""
+    """Place every cache and write the journal. Afterwards, remove the private folders.
+
+    With `keep`, a start that is not a recording keeps what it would take to write one.
+    """
     with ExitStack() as cleanup:
         work = work_folder(settings, cleanup)
         with writing_to(work):
             places = place_all(adapters, work, recording, cleanup)
             session = Session(adapters, settings, work, places, room)
-            session.environment |= journal.environment(work, recording)
+            session.environment |= journal.environment(work, recording, keep)
             (work / OBSERVED).mkdir()
             (work / REQUESTS).mkdir()
             (work / PLAN).write_text(json.dumps(session.plan(gates)))

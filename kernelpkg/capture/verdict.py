@@ -12,6 +12,7 @@ from kernelpkg.capture.folder import Folder
 from kernelpkg.runtime.journal import Event
 
 UNSEEN = "other machines, and compilers inside a process that leave no file, such as NVRTC"
+UNOBSERVED = "the command could not be observed"
 
 
 class Usage(NamedTuple):
@@ -46,6 +47,23 @@ class Report(NamedTuple):
     @property
     def is_warm(self) -> bool:
         return self.was_observed and not self.cold and not self.ending.failed
+
+    @property
+    def verdict(self) -> str:
+        """The verdict, in one line."""
+        causes = [f"the command failed with status {self.ending.status}"] * self.ending.failed
+        causes += [some(self.cold)] * bool(self.cold)
+        causes += [UNOBSERVED] * (not self.was_observed)
+        if causes:
+            return f"not warm: {'; '.join(causes)}"
+        return "warm: nothing was compiled, tuned or fetched"
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """Return the first few distinct names, and how many more there are."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
 
 
 def judge(

@@ -2,10 +2,11 @@ from typing import Any
 
 import click
 
+from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
 from kernelpkg.cli.supplying import new_supply, report
 from kernelpkg.settings import load_settings
-from kernelpkg.supply.status import wants_of
+from kernelpkg.supply.apps import wants_of, with_members
 
 
 @click.command("download-kernels")
@@ -16,7 +17,7 @@ from kernelpkg.supply.status import wants_of
 def command(modules: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Download the bundles that this host can run. Never compiles.
 
-    With no MODULE: those of the lock file, or else the built-in ones.
+    An APP comes with its modules. With no MODULE: those of the lock file, or else the built-in ones.
 
     \b
     Example:
@@ -24,4 +25,5 @@ def command(modules: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any
       kernelpkg download-kernels --lock kernelpkg.lock --arch 9.0 --cuda 13.0
     """
     settings = load_settings(**flags)
-    report(new_supply(settings, dry_run).download(wants_of(modules, settings)), as_json)
+    download = new_supply(settings, dry_run).download
+    report(with_members(download, wants_of(modules, settings), Cache(settings)), as_json)

@@ -13,7 +13,8 @@ from kernelpkg.model.resolve import Verdict
 from kernelpkg.registry.download import Downloader
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources.find import Wanted, read_pins
-from kernelpkg.supply.status import ModuleStatus, wants_of
+from kernelpkg.supply.apps import wants_of
+from kernelpkg.supply.status import ModuleStatus
 from kernelpkg.text import plain
 
 
@@ -66,20 +67,22 @@ def _place(name: str, trace: Iterable[Verdict], error: Exception | None = None) 
             "taken": reason is None,
             "reason": reason,
         }
+        | ({"version": candidate.version} if candidate.version else {})
         for candidate, reason in trace
     ]
     return {"place": name, "error": error and str(error), "candidates": candidates}
 
 
 def _lines(item: Json, wanted: Wanted) -> Iterable[str]:
-    yield f"{item['name']}=={item['version']} on {item['host']}"
+    yield f"{item['name']}{'' if wanted.is_newest else '=='}{item['version']} on {item['host']}"
     if item["key"]:
         yield f"recipe key {item['key']}"
     for place in item["places"]:
         yield f"{place['place']}:"
         for candidate in place["candidates"]:
             verdict = "taken" if candidate["taken"] else f"rejected: {candidate['reason']}"
-            yield f"  {candidate['target']!s:<15} {candidate['digest'][:12]}  {verdict}"
+            version = f"version {candidate['version']:<4} " if "version" in candidate else ""
+            yield f"  {version}{candidate['target']!s:<15} {candidate['digest'][:12]}  {verdict}"
         if not place["candidates"]:
             yield f"  {place['error'] or 'no bundle of this module'}".replace("\n", "\n  ")
     if not any(c["taken"] for place in item["places"] for c in place["candidates"]):

@@ -17,6 +17,7 @@ from kernelpkg.registry.download import Downloader
 from kernelpkg.registry.releases import pins_of
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import find_all
+from kernelpkg.supply.apps import is_known
 
 
 @click.command("lock")
@@ -28,15 +29,17 @@ from kernelpkg.sources.find import find_all
 def command(modules: Many, output: Path, archs: Many, as_json: bool, **flags: Any) -> None:
     """Pin the published bundles of modules, for every target.
 
+    Of an APP, it pins the newest version for each kind of host, with its modules.
+
     \b
     Example:
       kernelpkg lock topk==1.0.0 ./my_kernels --registry ./registry -o kernelpkg.lock
     """
     settings = load_settings(**flags)
     writable.check_file(output)
-    specs, gpus = find_all(modules), parse_archs(archs)
+    specs, gpus = find_all(modules, None, lambda name: is_known(name, settings)), parse_archs(archs)
     downloader = Downloader(Cache(settings), settings, pins=None)
-    pins = [pin for spec in specs for pin in pins_of(spec, gpus, downloader)]
+    pins = list(dict.fromkeys(pin for spec in specs for pin in pins_of(spec, gpus, downloader)))
     if len(data := format_lock(pins)) > LOCK_FILE_BYTES:
         message = f"the lock file would be larger than the limit of {LOCK_FILE_BYTES // MIB} MiB"
         raise InputError(message, "lock fewer modules, or narrow it with --arch")

@@ -7,6 +7,7 @@ import click
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.cli import options
+from kernelpkg.cli.options import Many
 from kernelpkg.cli.output import finish, print_table
 from kernelpkg.cli.progress import transfers
 from kernelpkg.errors import KernelpkgError, MissError
@@ -14,20 +15,27 @@ from kernelpkg.model.codec import Json
 from kernelpkg.model.lockfile import Pin, Pins
 from kernelpkg.registry import open_registry
 from kernelpkg.registry.batch import open_writer
+from kernelpkg.registry.download import Downloader
 from kernelpkg.registry.mirror import mirror_module
-from kernelpkg.settings import load_settings
-from kernelpkg.sources.find import read_pins
+from kernelpkg.registry.releases import pins_of
+from kernelpkg.settings import Settings, load_settings
+from kernelpkg.sources.find import find_all, read_pins
+from kernelpkg.supply.apps import is_known
 
 
 @click.command("mirror")
+@options.modules
 @click.option("--registry", required=True, metavar="REGISTRY", help="Where to copy from.")
 @click.option("--to", required=True, metavar="REGISTRY", help="Where to copy to.")
 @options.lock
 @options.key
 @options.as_json
-def command(registry: str, to: str, lock: str | None, keys: tuple[str, ...], as_json: bool) -> None:
-    """Copy a registry, or just a lock file's bundles, to another.
+def command(
+    modules: Many, registry: str, to: str, lock: str | None, keys: Many, as_json: bool
+) -> None:
+    """Copy a registry, or just some of its bundles, to another.
 
+    With a MODULE or an APP, it copies what `lock` would pin for it.
     A whole index keeps its signatures. One that is cut down or merged is signed with --key.
 
     \b
@@ -37,7 +45,9 @@ def command(registry: str, to: str, lock: str | None, keys: tuple[str, ...], as_
     settings = load_settings(lock=lock)
     source = open_registry(registry, settings)
     writer = open_writer(open_registry(to, settings), keys)
-    pins = _by_name(read_pins(settings.lock) or ()) if lock else dict.fromkeys(source.names())
+    chosen = [*(read_pins(settings.lock) or ())] if lock else []
+    chosen += _pins_of(modules, load_settings(registry=(registry,))) if modules else ()
+    pins = _by_name(set(chosen)) if lock or modules else dict.fromkeys(source.names())
     if not pins:
         raise MissError(f"there is nothing to copy from {source.url}", "check the registry's URL")
     writer.prepare()
@@ -61,6 +71,12 @@ def command(registry: str, to: str, lock: str | None, keys: tuple[str, ...], as_
     table = ((r["name"], r["target"], r["digest"][:12], state[r["copied"]]) for r in rows)
     print_table(("module", "target", "bundle", "state"), table)
     finish({"bundles": rows}, as_json, errors.values())
+
+
+def _pins_of(modules: Many, settings: Settings) -> list[Pin]:
+    downloader = Downloader(Cache(settings), settings, None, remember=False)
+    specs = find_all(modules, None, lambda name: is_known(name, settings))
+    return [pin for spec in specs for pin in pins_of(spec, (), downloader)]
 
 
 def _by_name(pins: Iterable[Pin]) -> Mapping[str, Pins]:

@@ -10,7 +10,7 @@ from kernelpkg.cli import options
 from kernelpkg.cli.options import Many
 from kernelpkg.cli.supplying import new_supply, report
 from kernelpkg.settings import Settings, load_settings
-from kernelpkg.supply.status import wants_of
+from kernelpkg.supply.apps import wants_of, with_members
 from kernelpkg.supply.worker import Worker, tidy
 
 
@@ -36,7 +36,8 @@ def command(modules: Many, dry_run: bool, as_json: bool, job: Path | None, **fla
     for layer in () if dry_run else Cache(settings).own_layers:
         tidy(layer)
     supply = new_supply(settings, dry_run)
-    report(supply.build(supply.download(wants_of(modules, settings))), as_json)
+    downloaded = with_members(supply.download, wants_of(modules, settings), Cache(settings))
+    report(supply.build(downloaded), as_json)
 
 
 def _run_worker(claim: Path, settings: Settings) -> None:

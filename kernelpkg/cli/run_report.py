@@ -9,7 +9,7 @@ from kernelpkg import log
 from kernelpkg.capture import secrets
 from kernelpkg.capture.evidence import Work
 from kernelpkg.capture.preparation import TUNING_DECLINED
-from kernelpkg.capture.verdict import Report, Usage
+from kernelpkg.capture.verdict import UNOBSERVED, Report, Usage, some
 from kernelpkg.errors import MissError
 from kernelpkg.model.codec import Json
 from kernelpkg.settings import Settings
@@ -18,7 +18,6 @@ from kernelpkg.text import plain
 _WIDTH = 100
 _MOST_LINES = 8  # for each tool; --json lists all
 _LONGEST_COMMAND = 400
-_UNOBSERVED = "the command could not be observed"
 
 
 def print_report(report: Report) -> None:
@@ -58,14 +57,14 @@ def not_warm_error(report: Report, argv: Sequence[str], settings: Settings) -> M
     if not report.was_observed:
         hint = "remove the cause that the report gives under `not seen`"
     elif report.turned_off:
-        hint = f"give the engine what the report says that {_some([*report.turned_off])} needs"
+        hint = f"give the engine what the report says that {some([*report.turned_off])} needs"
     elif uncovered:
         hint = (
-            f"a recording cannot spare the work of {_some(uncovered)}; do that work before the "
+            f"a recording cannot spare the work of {some(uncovered)}; do that work before the "
             "start, as when the image is built"
         )
     elif missed:
-        hint = f"name the manifest of {_some([e.name for e in missed])} as a MODULE of `run`"
+        hint = f"name the manifest of {some([e.name for e in missed])} as a MODULE of `run`"
     elif TUNING_DECLINED in report.unused.values() and all(w.verb == "tuned" for w in report.work):
         hint = "add --shipped-tuning, to use the recording's tuning results"
     else:
@@ -74,7 +73,7 @@ def not_warm_error(report: Report, argv: Sequence[str], settings: Settings) -> M
 
 
 def _refusal(report: Report) -> str:
-    return f"the start was not warm: {_some(report.cold) or _UNOBSERVED}"
+    return f"the start was not warm: {some(report.cold) or UNOBSERVED}"
 
 
 def _recording_hint(argv: Sequence[str], settings: Settings) -> str:
@@ -110,7 +109,7 @@ def _continued(words: Sequence[str]) -> str:
 
 
 def _lines(report: Report) -> Iterator[str]:
-    yield _verdict(report)
+    yield report.verdict
     for usage in report.caches:
         yield from _cache_lines(usage, report)
     names = {usage.adapter.name for usage in report.caches}
@@ -129,17 +128,6 @@ def _lines(report: Report) -> Iterator[str]:
     yield from (f"  {tool}: {reason}" for tool, reason in report.turned_off.items())
     yield from (f"  {name}: not used: {reason}" for name, reason in report.unused.items())
     yield from (f"  not seen: {text}" for text in report.unseen)
-
-
-def _verdict(report: Report) -> str:
-    causes = [f"the command failed with status {report.ending.status}"] * report.ending.failed
-    causes += [_some(report.cold)] * bool(report.cold)
-    causes += [_UNOBSERVED] * (not report.was_observed)
-    return (
-        f"not warm: {'; '.join(causes)}"
-        if causes
-        else "warm: nothing was compiled, tuned or fetched"
-    )
 
 
 def _cache_lines(usage: Usage, report: Report) -> Iterator[str]:
@@ -170,12 +158,6 @@ def _work_lines(work: Sequence[Work]) -> Iterator[str]:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def _some(names: Sequence[str], most: int = 5) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
-    return ", ".join(distinct[:most]) + more
 
 
 def _wrapped(line: str, prefix: int = 0) -> str:

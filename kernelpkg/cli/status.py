@@ -9,7 +9,8 @@ from kernelpkg.cli.supplying import report
 from kernelpkg.errors import MissError
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import read_pins
-from kernelpkg.supply.status import ModuleStatus, wants_of
+from kernelpkg.supply.apps import wants_of, with_members
+from kernelpkg.supply.status import ModuleStatus
 
 
 @click.command("status")
@@ -40,4 +41,5 @@ def command(modules: tuple[str, ...], as_json: bool, **flags: Any) -> None:
         hint = f"`{status.wanted.command('prewarm')}` gets it"
         return status._replace(error=MissError(found.reason, hint))
 
-    report([check(status) for status in wants_of(modules, settings)], as_json)
+    wants = wants_of(modules, settings._replace(registry=()))
+    report(with_members(lambda some: list(map(check, some)), wants, cache), as_json)

@@ -36,7 +36,10 @@ def command(
     if not (undo or reason.strip()):
         raise click.UsageError("Missing option '--reason'.")
     if "==" not in release:
-        raise InputError(f"{release!r} names no version", "write NAME==VERSION")
+        raise InputError(
+            f"{release!r} names no version",
+            "write NAME==VERSION; `kernelpkg explain APP` numbers an APP's",
+        )
     name, version = split_pin(release)
     yank = Yank(version, parse_archs(archs), plain(reason))
     if archs and not yank.archs:

@@ -97,6 +97,8 @@ class Request:
             raise
         for entry in entries[:1]:
             journal.keep_manifest(settings, self.sources, entry.bundle.inputs)
+        for entry in entries:
+            journal.keep_bundle(settings, entry, self.sources.manifest.version)
         journal.note(settings, event)
         return entries
 

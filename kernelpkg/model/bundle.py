@@ -55,6 +55,11 @@ class Bundle(NamedTuple):
         return codec.digest_of([self.key, dict(self.inputs.files)])
 
     @property
+    def is_app(self) -> bool:
+        """True for a version of an APP, which `kernelpkg.model.app` describes."""
+        return self.kind == "files" and "app" in self.recipe
+
+    @property
     def parts(self) -> Parts:
         return frozenset({None, *(file.arch for file in self.files.values())})
 

@@ -24,27 +24,32 @@ class Pin(NamedTuple):
 Pins = Collection[Pin] | None  # None where no lock file is in force
 
 
+def pin_to_json(pin: Pin) -> Json:
+    fields = {"name": pin.name, "version": pin.version, **codec.target_to_json(pin.target)}
+    return fields | {"key": pin.key, "digest": pin.digest}
+
+
+def pin_from_json(table: Json) -> Pin:
+    return Pin(
+        names.check_name(expect(table["name"], str)),
+        names.check_version(expect(table["version"], str)),
+        codec.target_from_json(table),
+        names.check_digest(expect(table["key"], str)),
+        names.check_digest(expect(table["digest"], str)),
+    )
+
+
 def format_lock(pins: Iterable[Pin]) -> bytes:
     """Return a lock file, sorted to be reproducible. No checked value needs TOML escaping."""
     blocks = [_HEADER]
     for pin in sorted(set(pins), key=lambda p: (p.name, p.version, str(p.target), p.digest)):
-        fields = {"name": pin.name, "version": pin.version, **codec.target_to_json(pin.target)}
-        fields |= {"key": pin.key, "digest": pin.digest}
-        blocks.append("[[bundle]]\n" + "".join(f'{k} = "{v}"\n' for k, v in fields.items()))
+        lines = (f'{name} = "{value}"\n' for name, value in pin_to_json(pin).items())
+        blocks.append("[[bundle]]\n" + "".join(lines))
     return "\n".join(blocks).encode()
 
 
 def parse_lock(data: bytes, what: str = "the lock file") -> tuple[Pin, ...]:
     def read(document: Json) -> tuple[Pin, ...]:
-        return tuple(
-            Pin(
-                names.check_name(expect(table["name"], str)),
-                names.check_version(expect(table["version"], str)),
-                codec.target_from_json(table),
-                names.check_digest(expect(table["key"], str)),
-                names.check_digest(expect(table["digest"], str)),
-            )
-            for table in codec.expect_list(document["bundle"], dict)
-        )
+        return tuple(map(pin_from_json, codec.expect_list(document["bundle"], dict)))
 
     return codec.decode(data, what, read, limits.LOCK_FILE_BYTES, parse_toml)

@@ -10,8 +10,12 @@ _VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
+def is_name(text: str) -> bool:
+    return len(text) <= limits.NAME_LENGTH and bool(_NAME.fullmatch(text))
+
+
 def check_name(name: str) -> str:
-    if len(name) > limits.NAME_LENGTH or not _NAME.fullmatch(name):
+    if not is_name(name):
         raise InputError(
             f"{name[:300]!r} is not a module name",
             f"use up to {limits.NAME_LENGTH} letters, digits and _ . - with / between groups",

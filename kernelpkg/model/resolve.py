@@ -14,6 +14,7 @@ class Candidate(NamedTuple):
     target: Target
     requires: Mapping[str, str]
     where: str
+    version: str = ""  # its number, where the newest version of an APP is sought
 
 
 class Verdict(NamedTuple):
@@ -23,7 +24,9 @@ class Verdict(NamedTuple):
     reason: str | None
 
     def __str__(self) -> str:
-        return f"{self.candidate.target} ({self.candidate.digest[:12]}): {self.reason or 'taken'}"
+        digest, _, target, _, _, version = self.candidate
+        which = f"version {version}" if version else digest[:12]
+        return f"{target} ({which}): {self.reason or 'taken'}"
 
 
 class Resolution(NamedTuple):
@@ -57,11 +60,17 @@ def resolve(
     chosen = None
     trace = []
     for candidate in sorted(runnable, key=lambda c: rank(c.target)):
-        reason = f"{chosen.target} is preferred" if chosen else objection(candidate)
+        reason = _preference(chosen) if chosen else objection(candidate)
         trace.append(Verdict(candidate, reason))
         if reason is None:
             chosen = candidate
     return Resolution(chosen, (*trace, *ruled_out))
+
+
+def _preference(chosen: Candidate) -> str:
+    return (
+        f"version {chosen.version} is newer" if chosen.version else f"{chosen.target} is preferred"
+    )
 
 
 def rank(target: Target) -> tuple[int, ...]:

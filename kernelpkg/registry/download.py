@@ -17,6 +17,7 @@ from kernelpkg.cache.locks import exclusive
 from kernelpkg.cache.lookup import pinned, rejection_reason
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.errors import RegistryError
+from kernelpkg.model import app
 from kernelpkg.model.bundle import Bundle, Parts
 from kernelpkg.model.host import Host
 from kernelpkg.model.identity import summarise
@@ -105,12 +106,22 @@ class Downloader:
                 self._views[key] = self._read_view(registry, name)
         return self._views[key]
 
+    def nearest_version(self, name: str, host: Host) -> Offer | None:
+        """Return the version of an APP that was recorded on the host most like `host`."""
+        for registry in self.registries:
+            view = self.view(registry, name)
+            if view and (listing := app.nearest_to(host, view.index)):
+                return Offer(registry, view, listing, registry.record(name, listing))
+        return None
+
     def suggest(self, wanted: Wanted) -> str:
         """Return a hint that names a published `name==version` like the one wanted, or ""."""
         for registry in self.registries if wanted.sources is None else ():
             view = self.view(registry, wanted.name)
             if view is None and (hint := registry.suggest(wanted.name)):
                 return hint
+            if view and wanted.is_newest and app.newest_first(view.index):
+                return "record it on a host like this one, or start one with `run --push`"
             if view and wanted.version not in view.index.versions:
                 labels = (f"{wanted.name}=={version}" for version in view.index.versions)
                 return suggest(f"{wanted.name}=={wanted.version}", labels)
@@ -172,11 +183,13 @@ class Downloader:
             bundle = registry.record(wanted.name, listings[candidate.digest])
             return rejection_reason(bundle, wanted, host, yanks, locked is not None)
 
-        candidates = (
-            Candidate(item.digest, item.kind, item.target, item.requires, registry.url)
-            for item in listings.values()
-        )
-        chosen, trace = resolve(host, candidates, objection, locked)
+        def candidate(item: Listing) -> Candidate:
+            version = str(app.number(item.versions)) if wanted.is_newest else ""
+            return Candidate(
+                item.digest, item.kind, item.target, item.requires, registry.url, version
+            )
+
+        chosen, trace = resolve(host, map(candidate, listings.values()), objection, locked)
         for verdict in trace:
             log.debug("%s for %s at %s: %s", wanted.name, host.arch, registry.url, verdict)
         if chosen is None:
@@ -222,6 +235,8 @@ class Downloader:
 
 def _relevant(index: Index, wanted: Wanted, locked: Collection[str] | None) -> list[Listing]:
     """Return the bundles that may match, likeliest first, or else some that explain the miss."""
+    if wanted.is_newest:
+        return app.newest_first(index)
     labelled = index.labelled(wanted.version)[::-1]
     if wanted.sources is None:
         return labelled if locked is None else [b for b in index.bundles if b.digest in locked]

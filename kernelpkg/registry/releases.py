@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from kernelpkg import log
 from kernelpkg.errors import InputError, MissError
+from kernelpkg.model import app
 from kernelpkg.model.arch import Arch
+from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Target
 from kernelpkg.model.index import Index, Listing
 from kernelpkg.model.lockfile import Pin
@@ -21,7 +23,21 @@ _ANY_ARCH = Arch(9, 0)
 
 
 def pins_of(spec: Spec, gpus: Sequence[Arch], downloader: Downloader) -> list[Pin]:
-    """Return a module's bundles that are not yanked, from the first registry that has any."""
+    """Return the bundles to pin for a module, or for an APP and its modules."""
+    pins, apps = _own_pins(spec, gpus, downloader)
+    members = {(pin.name, pin.version): pin.target.arch for b in apps for pin in app.members(b)}
+    for (name, version), arch in members.items():
+        pins += _own_pins(Spec(name, version), [g for g in gpus if _runs(arch, g)], downloader)[0]
+    return pins
+
+
+def _own_pins(
+    spec: Spec, gpus: Sequence[Arch], downloader: Downloader
+) -> tuple[list[Pin], list[Bundle]]:
+    """Return a module's bundles that are not yanked, from the first registry that has any.
+
+    Also return the records of those that are versions of an APP.
+    """
     if not downloader.registries:
         raise InputError("no registry is set", "pass --registry, or set KERNELPKG_REGISTRY")
     wanted = spec.at(gpus[0] if gpus else _ANY_ARCH, None)  # a provider may change the name
@@ -46,7 +62,10 @@ def pins_of(spec: Spec, gpus: Sequence[Arch], downloader: Downloader) -> list[Pi
             scope = f" for {', '.join(map(str, uncovered))}" if uncovered else ""
             message = f"{registry.url} has no bundle of {spec}{scope} that is not yanked"
             raise MissError(message, "publish one, or lock another version")
-        return pins
+        pinned = {pin.digest for pin in pins}
+        versions = (item for item in app.newest_first(view.index) if item.digest in pinned)
+        records = (registry.record(wanted.name, listing) for listing in versions)
+        return pins, [record for record in records if record.is_app]
     message = f"no registry has a bundle of {spec}{' for those archs' if gpus else ''}"
     raise MissError(message, downloader.suggest(wanted) or hint)
 
@@ -104,7 +123,8 @@ def _matches(
     spec: Spec, registry: Registry, index: Index, gpus: Sequence[Arch]
 ) -> Iterator[tuple[str, Listing]]:
     """Yield each bundle of `spec` that runs on one of `gpus`, with the version to pin it as."""
-    for listing in index.bundles:
+    is_app = not (spec.version or spec.sources or spec.provider)
+    for listing in app.newest_of_each(app.standing(index)) if is_app else index.bundles:
         if gpus and not any(_runs(listing.target.arch, gpu) for gpu in gpus):
             continue
         try:
@@ -112,7 +132,9 @@ def _matches(
         except InputError:
             continue  # these sources do not support that target
         is_labelled = wanted.version in listing.versions
-        if wanted.sources is None:
+        if is_app:
+            yield str(app.number(listing.versions)), listing
+        elif wanted.sources is None:
             if is_labelled:
                 yield wanted.version, listing
         elif listing.key == wanted.sources.key:

@@ -4,6 +4,8 @@ A journal is a folder that they share with `record` or `run`. None of them needs
 
     events/ID.json          a module's name, and what became of it
     manifests/ID/           its manifest and its own files, if this folder is there to take them
+    bundles/DIGEST          with a manifest: the folder of a bundle that was served, and its label
+    recording               is there under `record`, where no tool may use what it had before
     misses/NAME             a module's name, and why `kernelpkg.get()` did not find it ready
     unserved                written by a Python that could not import kernelpkg
 """
@@ -15,6 +17,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kernelpkg import log
+from kernelpkg.cache.entry import Entry
 from kernelpkg.files import (
     list_folder,
     make_folder,
@@ -45,10 +48,15 @@ class Event(NamedTuple):
     seconds: float = 0.0  # how long a process waited for it to be compiled
 
 
-def environment(journal: Path, record: bool = False) -> dict[str, str]:
-    """Return the variables that make a command write to `journal`, and the hook's."""
-    if record:
+def environment(journal: Path, record: bool = False, keep: bool = False) -> dict[str, str]:
+    """Return the variables that make a command write to `journal`, and the hook's.
+
+    With `record` or `keep`, the journal takes the manifests of the modules that are asked for.
+    """
+    if record or keep:
         make_folder(journal / "manifests")
+    if record:
+        (journal / "recording").touch()
     return hook_variables() | {"KERNELPKG_JOURNAL": str(journal.absolute())}
 
 
@@ -68,7 +76,11 @@ def hook_environment() -> dict[str, str]:
 
 def is_recording(settings: Settings) -> bool:
     """Return True in a process that `record` started."""
-    return bool(settings.journal and (settings.journal / "manifests").is_dir())
+    return bool(settings.journal and (settings.journal / "recording").exists())
+
+
+def keeps_manifests(journal: Path) -> bool:
+    return (journal / "manifests").is_dir()
 
 
 def note(settings: Settings, event: Event) -> None:
@@ -82,8 +94,8 @@ def note(settings: Settings, event: Event) -> None:
 
 
 def keep_manifest(settings: Settings, sources: Sources, inputs: Inputs | None = None) -> None:
-    """Under `record`, keep a module's manifest and own files, and the `inputs` of its build."""
-    if not (settings.journal and is_recording(settings)):
+    """For a recording, keep a module's manifest and own files, and the `inputs` of its build."""
+    if not (settings.journal and keeps_manifests(settings.journal)):
         return
     manifest, own = sources.manifest, sources.roots[refs.OWN]
     identity = codec.digest_of([manifest.name, sources.key, os.path.basename(own)])
@@ -98,6 +110,20 @@ def keep_manifest(settings: Settings, sources: Sources, inputs: Inputs | None = 
         if inputs:
             data = recorded.encode_inputs(sources, inputs)
             write_atomically(folder / _FILES / recorded.FILE_NAME, data)
+
+
+def keep_bundle(settings: Settings, entry: Entry, label: str) -> None:
+    """For a recording, note a bundle that was served, so that it can be published as it is."""
+    if settings.journal and keeps_manifests(settings.journal):
+        data = codec.encode({"name": entry.bundle.name, "path": str(entry.path), "label": label})
+        with writing_to(settings.journal):
+            write_atomically(settings.journal / "bundles" / entry.bundle.digest, data)
+
+
+def recorded_bundles(journal: Path, name: str) -> dict[Path, str]:
+    """Return the label of each bundle that was served for a module, by its folder."""
+    notes = (codec.decode(p.read_bytes(), p.name, dict) for p in journal.glob("bundles/[!.]*"))
+    return {Path(note["path"]): note["label"] for note in notes if note["name"] == name}
 
 
 def read(journal: Path) -> list[Event]:

@@ -1,4 +1,4 @@
-"""Resolve a MODULE argument: a built-in name, a path, `name==version` or a provider's name."""
+"""Resolve a MODULE: a built-in name, a path, `name==version`, a provider's name or an APP."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,11 +12,12 @@ from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.host import Host, Target
 from kernelpkg.model.lockfile import Pin, Pins, parse_lock
 from kernelpkg.model.manifest import FILE_NAME
-from kernelpkg.model.names import split_pin
+from kernelpkg.model.names import check_name, is_name, split_pin
 from kernelpkg.sources.local import Sources, load_sources
 
 # Gives a name's sources for a target, whose `cuda` is None where the host has not declared one.
 Provider = Callable[[str, Target], Sources]
+IsApp = Callable[[str], bool]
 
 _PACKAGE = Path(__file__).parents[1]
 _MOST_FOLDERS = 20_000
@@ -32,6 +33,11 @@ class Wanted(NamedTuple):
     argument: str = ""  # the MODULE that names it on a command line, if one does
     flags: tuple[str, ...] = ()  # the --registry, --arch, --cuda and --lock that it was asked with
 
+    @property
+    def is_newest(self) -> bool:
+        """True for an APP with no version, which stands for the newest that fits the host."""
+        return not (self.version or self.sources)
+
     def command(self, subcommand: str, *more: str) -> str:
         """Return the kernelpkg command line for this module, as a hint prints it."""
         import shlex  # a hit does not need it
@@ -45,7 +51,10 @@ class Wanted(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """A module as the user named it. With no `sources` or `provider`, it is `name==version`."""
+    """A module as the user named it. With no `sources` or `provider`, it is `name==version`.
+
+    With no `version` either, it is an APP.
+    """
 
     name: str
     version: str = ""
@@ -55,7 +64,7 @@ class Spec(NamedTuple):
     provider: Provider | None = None
 
     def __str__(self) -> str:
-        return self.name if self.sources or self.provider else f"{self.name}=={self.version}"
+        return f"{self.name}=={self.version}" if self.version and not self.sources else self.name
 
     def at(self, arch: Arch | None, cuda: Cuda | None) -> Wanted:
         if self.provider:
@@ -98,17 +107,20 @@ def read_pins(lock: Path | None) -> tuple[Pin, ...] | None:
         raise InputError(error.message, error.hint or "write the lock file again") from None
 
 
-def find_all(texts: Sequence[str], pins: Pins = None) -> list[Spec]:
+def find_all(texts: Sequence[str], pins: Pins = None, is_app: IsApp | None = None) -> list[Spec]:
     """Find each MODULE. With none, return the lock file's modules, or else the built-in ones."""
     if not texts and pins is not None:
         return list(dict.fromkeys(Spec(pin.name, pin.version) for pin in pins))
-    specs = (spec for text in texts or builtin_names() for spec in find(text, pins))
+    specs = (spec for text in texts or builtin_names() for spec in find(text, pins, is_app))
     distinct = {(s.name, s.version, s.sources and s.sources.roots["."]): s for s in specs}
     return list(distinct.values())
 
 
-def find(text: str, pins: Pins = None) -> list[Spec]:
-    """Return the modules that `text` names. `topk` is the built-in one, and `./topk` a path."""
+def find(text: str, pins: Pins = None, is_app: IsApp | None = None) -> list[Spec]:
+    """Return the modules that `text` names. `topk` is the built-in one, and `./topk` a path.
+
+    `is_app` is asked about a name that nothing else answers to.
+    """
     if text in builtin_names():
         return [_from_file(builtin_folder() / text / FILE_NAME)._replace(argument=text)]
     path = os.path.expanduser(text)
@@ -121,6 +133,8 @@ def find(text: str, pins: Pins = None) -> list[Spec]:
     versions = sorted({pin.version for pin in pins or () if pin.name == text})
     if versions and not _is_manifest(path):
         return [Spec(text, version) for version in versions]
+    if is_app and pins is None and is_name(text) and not _holds_manifests(path) and is_app(text):
+        return [Spec(text, argument=text)]
     if os.path.isdir(path):
         return [_from_file(file) for file in manifests_in(path)]
     if os.path.exists(path):
@@ -132,6 +146,21 @@ def find(text: str, pins: Pins = None) -> list[Spec]:
 
 def _is_manifest(path: str) -> bool:
     return path.endswith(".toml") or os.path.isfile(f"{path}/{FILE_NAME}")
+
+
+def check_app_name(name: str) -> str:
+    """Return `name`, or raise if `find` would take it for something else than an APP."""
+    if check_name(name) in builtin_names() or is_provided(name) or _is_manifest(name):
+        raise InputError(f"{name} names a module, so it cannot name an APP", "choose another name")
+    return name
+
+
+def _holds_manifests(path: str) -> bool:
+    """Return True for a manifest or a folder of them. An APP may share its name with a package."""
+    try:
+        return _is_manifest(path) or bool(os.path.isdir(path) and manifests_in(path))
+    except InputError:
+        return False
 
 
 def _from_file(path: Path) -> Spec:

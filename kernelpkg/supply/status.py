@@ -10,7 +10,7 @@ from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host
 from kernelpkg.settings import Settings, load_settings
-from kernelpkg.sources.find import Spec, Wanted, find_all, read_pins
+from kernelpkg.sources.find import Spec, Wanted
 
 
 class ModuleStatus(NamedTuple):
@@ -46,12 +46,8 @@ class ModuleStatus(NamedTuple):
         }
 
 
-def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
-    """Return an empty status for each MODULE argument on each of this machine's hosts."""
-    return on_each_host(find_all(modules, read_pins(settings.lock)), settings)
-
-
 def on_each_host(specs: Sequence[Spec], settings: Settings) -> list[ModuleStatus]:
+    """Return an empty status for each module on each of this machine's hosts."""
     hosts, flags = find_hosts(settings), _flags_of(settings)
     return [ModuleStatus(s._replace(flags=flags).on(host), host) for s in specs for host in hosts]
 
@@ -60,7 +56,7 @@ def _flags_of(settings: Settings) -> tuple[str, ...]:
     """Return the flags that gave these settings, without credentials, for hints to repeat."""
     unflagged = load_settings()
     names = ("registry", "arch", "cuda", "lock")
-    given = [name for name in names if getattr(settings, name) != getattr(unflagged, name)]
+    given = [n for n in names if getattr(settings, n) not in ((), getattr(unflagged, n))]
     if "registry" in given:
         from kernelpkg.registry.store import redact  # a start from the cache needs no registry
 

@@ -101,6 +101,13 @@ class Supplier:
                 results[position] = self._verified(results[position], failure)
         return results
 
+    def borrow(self, name: str, host: Host) -> Entry | None:
+        """Download the nearest version of an APP that has none for `host`, for its manifests."""
+        offer = self._downloader.nearest_version(name, host)
+        if not (offer and offer.bundle.is_app):
+            return None
+        return self._downloader.fetch(offer, offer.bundle.parts, lambda _size: None)[0]
+
     def _download(self, status: ModuleStatus, gpus: list[Arch], track: Track) -> ModuleStatus:
         found = self._look_up(status)
         if found.entry and self._pins is not None:

@@ -26,7 +26,7 @@ has_flashinfer = functools.cache(lambda: has_flashinfer_cubin() or bool(shutil.w
 if has_flashinfer():
     flashinfer_mm_fp4 = "an op that only now can be registered"
 """,
-    "utils/deep_gemm": "import shutil; _deep_gemm_nvcc_path = lambda: shutil.which('nvcc')",
+    "utils/deep_gemm": "_deep_gemm_nvcc_path = lambda: None",
 }
 PROGRAM = """
 from vllm.utils import deep_gemm, flashinfer as f

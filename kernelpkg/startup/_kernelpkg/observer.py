@@ -56,8 +56,13 @@ class Observer:
         """Make calls of `owner.name` go to `wrapper(original, *arguments)`, while the hook fits."""
         self._thread.patches[-1].wrap(owner, name, wrapper)
 
-    def modules(self) -> dict[str, bool]:
-        """Return the names of the modules that `run` was given, and whether each is ready yet."""
+    def modules(self, wait: bool = True) -> dict[str, bool]:
+        """Return the names of the modules that `run` was given, and whether each is ready.
+
+        Without `wait`, none may be ready yet, and an APP's modules may not be listed.
+        """
+        if wait:
+            self.folders.wait()
         with contextlib.suppress(OSError), open(f"{self._journal}/{MODULES}") as file:
             return dict(json.load(file))
         return {}

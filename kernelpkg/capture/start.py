@@ -1,0 +1,122 @@
+"""A command under `run`: what it has done so far, and when its start has settled."""
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg import log
+from kernelpkg.capture.child import Command, Ending
+from kernelpkg.capture.evidence import gather
+from kernelpkg.capture.preparation import Preparation
+from kernelpkg.capture.processes import ProcessWatcher
+from kernelpkg.capture.record import Output, Recording, write_recording
+from kernelpkg.capture.session import Session
+from kernelpkg.capture.verdict import UNSEEN, Report, judge
+from kernelpkg.runtime import journal
+from kernelpkg.settings import Settings
+
+RUNNING = Ending(0, was_stopped=False)
+
+_POLLS = 30  # in each quiet period
+_CPU_SHARE = 0.02  # of one core, where the caches hold very many files
+
+
+class Start:
+    """Any thread may ask it for a report or a recording, until its session is closed."""
+
+    def __init__(
+        self,
+        command: Command,
+        session: Session,
+        watcher: ProcessWatcher,
+        preparation: Preparation,
+        settings: Settings,
+    ) -> None:
+        self.began = time.monotonic()
+        self.is_busy = False  # at the last report, something was being compiled or tuned
+        self._command = command
+        self._session = session
+        self._watcher = watcher
+        self._preparation = preparation
+        self._settings = settings
+        self._reading = threading.Lock()
+
+    def report(self, ending: Ending = RUNNING) -> Report:
+        """Judge what the command has done until now."""
+        session, preparation = self._session, self._preparation
+        with self._reading:
+            session.require_journal()
+            session.look_again()
+            evidence = gather(session, dict(self._watcher.sightings))
+            caches, work = judge(session.folders, evidence, preparation.recorded_keys)
+            modules = preparation.with_builds(journal.read(session.work))
+        self.is_busy = evidence.is_working or self._watcher.is_building
+        unseen = [UNSEEN, *(f"the work of {reason}" for reason in evidence.unhooked)]
+        unseen += (f"what was in {folder}, which is gone" for folder in session.vanished())
+        return Report(
+            ending, caches, modules, work, preparation.unused, unseen, evidence.turned_off
+        )
+
+    def record(self, folder: Path, prefix: str) -> Recording:
+        """Write the JIT modules that the command has loaded, and the entries that it has added."""
+        with self._reading:
+            self._session.look_again()
+            evidence = gather(self._session, dict(self._watcher.sightings))
+            output = Output(folder, prefix, None)
+            return write_recording(
+                RUNNING,
+                self._command,
+                output,
+                self._session,
+                evidence,
+                self._watcher,
+                self._settings,
+            )
+
+
+class Settled(NamedTuple):
+    start: Start
+    report: Report
+    seconds: float  # since `run` began
+    is_first: bool  # if not, the command has done more work since it last settled
+
+
+def follow(
+    start: Start,
+    quiet: float,
+    is_healthy: Callable[[], bool] | None,
+    tell: Callable[[Settled], None],
+    ended: threading.Event,
+) -> None:
+    """Call `tell` once the start has settled, and again after each later spell of work.
+
+    It has settled when `is_healthy()`, or with no such test, after `quiet` seconds with no work.
+    """
+    while is_healthy and not is_healthy():
+        if ended.wait(0.25):
+            return
+    told = seen = None
+    since, pause = time.monotonic(), 0.0
+    while not ended.wait(pause):
+        cpu_time = time.thread_time()
+        try:
+            report = start.report()
+        except Exception as error:  # the last report says so, if it lasts
+            log.debug("cannot judge the start: %s", error)
+            return
+        now, work = time.monotonic(), _work_in(report)
+        if work != seen or start.is_busy:
+            seen, since = work, now
+        is_due = now - since >= quiet or (is_healthy is not None and told is None)
+        least = quiet if told == work else quiet / _POLLS
+        pause = max(least, (time.thread_time() - cpu_time) / _CPU_SHARE)
+        if is_due and work != told and not ended.is_set():
+            tell(Settled(start, report, now - start.began, told is None))
+            told = work
+
+
+def _work_in(report: Report) -> set[tuple[str, ...]]:
+    modules = {(event.name, event.outcome) for event in report.modules if event.outcome != "served"}
+    return {*((item.tool, item.verb, item.what) for item in report.work), *modules}

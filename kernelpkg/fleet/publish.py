@@ -1,0 +1,175 @@
+"""Publish a recording as the next version of an APP, with the bundles that were built for it."""
+
+import random
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelpkg.cache.entry import Entry, open_entry
+from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import scratch
+from kernelpkg.capture.adapter import CacheAdapter
+from kernelpkg.capture.merging import Part, additions, read_part
+from kernelpkg.capture.record import Recording
+from kernelpkg.errors import InputError, RegistryError
+from kernelpkg.host.probe import find_hosts
+from kernelpkg.model import app
+from kernelpkg.model.bundle import Bundle, File
+from kernelpkg.model.index import Index, Listing
+from kernelpkg.model.lockfile import Pin
+from kernelpkg.registry import blobs, open_registry
+from kernelpkg.registry.batch import open_writer
+from kernelpkg.registry.download import Downloader, Offer, View
+from kernelpkg.settings import Settings
+from kernelpkg.sources.hashing import hash_source
+
+_ROUNDS = 100  # in each, one of the pods that push at once gets through
+
+
+class Published(NamedTuple):
+    version: str
+    is_new: bool  # if not, that version had all of it already
+
+
+class _Overtaken(RegistryError):
+    """Another pod has published a version since the one that this push builds on."""
+
+
+class AppPublisher:
+    """Making one raises if `url` cannot take the APP `name`, so make it before the work."""
+
+    def __init__(
+        self,
+        name: str,
+        url: str,
+        key_files: Sequence[str],
+        adapters: Sequence[CacheAdapter],
+        settings: Settings,
+    ) -> None:
+        self._name = name
+        self._adapters = adapters
+        self._settings = settings
+        self._cache = Cache(settings)
+        self._host = find_hosts(settings)[0]
+        self._registry = open_registry(url, settings)
+        self._writer = open_writer(self._registry, key_files)
+        if self._registry.store.remote and not (key_files or settings.allow_unsigned):
+            raise InputError(
+                f"{self._registry.url} is remote, so its clients would refuse an unsigned APP",
+                "pass --key FILE; `kernelpkg keygen FILE` makes one",
+            )
+        self._writer.prepare()
+        for listing in self._index(name).bundles[-1:]:
+            if not self._registry.record(name, listing).is_app:
+                raise InputError(
+                    f"{name} is a module at {self._registry.url}, and not an APP",
+                    "choose another name",
+                )
+
+    def publish(self, recording: Recording, is_whole: bool) -> Published:
+        """Publish a whole recording, or else add one to the newest version that fits this host."""
+        parts = [read_part(manifest, self._adapters) for manifest in recording.manifests]
+        pins = [self._adopt(open_entry(path), label) for path, label in recording.bundles.items()]
+        self._settle()
+        for round_ in range(_ROUNDS):
+            try:
+                published = self._add_version(parts, pins, is_whole)
+            except _Overtaken:
+                time.sleep(random.uniform(0, min(2.0, 0.05 * 2**round_)))
+            else:
+                self._writer.finish()
+                return published
+        raise RegistryError(f"{self._name} at {self._registry.url} keeps changing", "try again")
+
+    def _adopt(self, entry: Entry, label: str) -> Pin:
+        """Publish a cached bundle as it is, unless the registry has one of the same sources.
+
+        Its label is its own, so that a patched pod never takes that of a release.
+        """
+        bundle = entry.bundle
+        wanted = bundle.sources_id, bundle.target, bundle.requires
+        twins = (
+            i
+            for i in self._index(bundle.name).bundles
+            if wanted == (i.sources_id, i.target, i.requires)
+        )
+        if (listing := next(filter(self._registry.holds, twins), None)) is None:
+            new = self._upload(
+                entry.path, bundle, f"{label.partition('+')[0]}+{bundle.sources_id[:12]}"
+            )
+            self._writer.update(bundle.name, lambda index: index.with_listing(new))
+            listing = new
+        return Pin(bundle.name, listing.versions[0], listing.target, listing.key, listing.digest)
+
+    def _add_version(self, parts: Sequence[Part], pins: Sequence[Pin], is_whole: bool) -> Published:
+        index = self._index(self._name)
+        newest = app.newest_for(self._host, index)
+        base = self._registry.record(self._name, newest) if newest and not is_whole else None
+        added = additions(parts, list(base.files) if base else [])
+        members = _joined(app.members(base) if base else (), pins)
+        if newest and base and not added and len(members) == len(app.members(base)):
+            return Published(str(app.number(newest.versions)), is_new=False)
+        requires = app.binding(self._host, (part.requires for part in parts))
+        if newest and base:
+            added = self._files_of(Offer(self._registry, View(index, True), newest, base)) | added
+            requires |= base.requires
+        with scratch(self._cache) as staged:
+            bundle = app.seal_version(
+                self._name, self._host, requires, _stage(added, staged), members
+            )
+            if newest and newest.digest == bundle.digest:
+                return Published(str(app.number(newest.versions)), is_new=False)
+            listing = self._upload(staged, bundle, "0")
+        return Published(self._list(listing, None if is_whole else index), is_new=True)
+
+    def _list(self, listing: Listing, seen: Index | None) -> str:
+        """Give a version the next number. With `seen`, raise if this host's newest has changed."""
+        numbers = []
+
+        def add(index: Index) -> Index:
+            if seen and app.newest_for(self._host, index) != app.newest_for(self._host, seen):
+                raise _Overtaken("")
+            if yanks := index.yanks_by_sources().get(listing.sources_id):
+                raise InputError(
+                    f"{self._name} is recorded as it was before, and {yanks[0]}",
+                    "remove the cause, or take the yank back with `kernelpkg yank --undo`",
+                )
+            numbers.append(str(app.number(index.versions) + 1))
+            return index.with_listing(listing._replace(versions=(numbers[-1],)))
+
+        self._writer.update(self._name, add)
+        self._settle()
+        return numbers[-1]
+
+    def _files_of(self, offer: Offer) -> dict[str, Path]:
+        downloader = Downloader(self._cache, self._settings._replace(registry=()), None)
+        entry, _ = downloader.fetch(offer, offer.bundle.parts, lambda _size: None)
+        return {name: entry.path / name for name in offer.bundle.files}
+
+    def _upload(self, folder: Path, bundle: Bundle, label: str) -> Listing:
+        with scratch(self._cache) as work:
+            listing, files = blobs.pack(folder, bundle, label, work)
+            self._writer.upload(files)
+        return listing
+
+    def _index(self, name: str) -> Index:
+        envelope = self._writer.current(name)
+        return envelope.index if envelope else Index(name)
+
+    def _settle(self) -> None:
+        for error in self._writer.settle().values():
+            raise error
+
+
+def _joined(earlier: Sequence[Pin], pins: Sequence[Pin]) -> list[Pin]:
+    """Return one pin for each label and target. Two builds of it may differ in bytes."""
+    return list({(pin.name, pin.version, pin.target): pin for pin in (*pins, *earlier)}.values())
+
+
+def _stage(files: Mapping[str, Path], staged: Path) -> dict[str, File]:
+    for name, source in files.items():
+        (staged / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, staged / name)
+    return {n: File(hash_source(f"{staged}/{n}") or "", (staged / n).stat().st_size) for n in files}

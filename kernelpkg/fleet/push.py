@@ -1,0 +1,69 @@
+"""`run --push`: add what a start had to compile or tune to its APP."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelpkg import log
+from kernelpkg.cache.layers import Cache
+from kernelpkg.cache.scratch import scratch
+from kernelpkg.capture.adapter import CacheAdapter
+from kernelpkg.capture.start import Start
+from kernelpkg.capture.verdict import Report
+from kernelpkg.errors import KernelpkgError
+from kernelpkg.settings import Settings
+
+
+class Pusher:
+    """Pushes to the first registry. A failure is a warning, and `outcome` says how it went."""
+
+    def __init__(
+        self, name: str, keys: Sequence[str], adapters: Sequence[CacheAdapter], settings: Settings
+    ) -> None:
+        self.outcome: dict[str, str | None] = {"version": None, "error": None}
+        self._name = name
+        self._keys = keys
+        self._adapters = adapters
+        self._settings = settings
+        self._pushing = threading.Lock()
+
+    def push(self, start: Start, report: Report) -> None:
+        """Push, unless the start took all that it needed from the APP."""
+        has_news = any(item.covered for item in report.work) or self._name in report.unused
+        if has_news or any(event.outcome == "compiled" for event in report.modules):
+            with self._pushing:
+                try:
+                    self._push(start)
+                except Exception as error:  # whatever it is, the server must go on
+                    self.outcome["error"] = str(getattr(error, "message", error))
+                    log.warn(f"cannot push to {self._name}: {error}")
+
+    def _push(self, start: Start) -> None:
+        from kernelpkg.fleet.publish import AppPublisher  # a warm start needs no registry code
+
+        url = self._settings.registry[0]
+        with scratch(Cache(self._settings)) as folder:
+            recording = start.record(folder, self._name)
+            for error in recording.errors:
+                log.warn(f"not pushed: {error.message}")
+            if not recording.manifests:
+                return
+            publisher = AppPublisher(self._name, url, self._keys, self._adapters, self._settings)
+            version, is_new = publisher.publish(recording, is_whole=False)
+        self.outcome["error"] = None
+        if is_new:
+            self.outcome["version"] = version
+            log.info(f"pushed {self._name}=={version}")
+
+
+def trusting(settings: Settings, key_files: Sequence[str]) -> Settings:
+    """Return `settings` with these keys trusted too: a pod takes what its own key has signed."""
+    from kernelpkg.registry.keys import load_key
+    from kernelpkg.registry.trust import public_key
+
+    try:
+        own = [public_key(load_key(Path(file))) for file in key_files]
+    except KernelpkgError as error:
+        log.warn(f"nothing can be pushed: {error}")
+        return settings
+    return settings._replace(trusted_keys=tuple(dict.fromkeys([*settings.trusted_keys, *own])))

@@ -1,0 +1,75 @@
+"""Tell an APP from a mistyped module, and get an APP together with its JIT modules."""
+
+from collections.abc import Callable, Sequence
+
+from kernelpkg.cache.labels import numbered
+from kernelpkg.cache.layers import Cache
+from kernelpkg.errors import RegistryError
+from kernelpkg.model import app
+from kernelpkg.settings import Settings
+from kernelpkg.sources.find import Wanted, find_all, read_pins
+from kernelpkg.supply.status import ModuleStatus, on_each_host
+
+Get = Callable[[Sequence[ModuleStatus]], list[ModuleStatus]]
+
+
+def is_cached(name: str, settings: Settings) -> bool:
+    """Return True if this cache has had a numbered version of `name`."""
+    return bool(numbered(Cache(settings), name))
+
+
+def is_known(name: str, settings: Settings) -> bool:
+    """Return True if `name` is an APP in the cache or in a registry, or a registry cannot say."""
+    if is_cached(name, settings):
+        return True
+    for url in settings.registry:
+        from kernelpkg.registry import open_registry  # a start from the cache needs none
+
+        try:
+            envelope = open_registry(url, settings).envelope(name)
+        except RegistryError:
+            return True  # so that the registry's fault is the one that is reported
+        if envelope and app.newest_first(envelope.index):
+            return True
+    return False
+
+
+def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
+    """Return an empty status for each MODULE argument on each of this machine's hosts."""
+    specs = find_all(modules, read_pins(settings.lock), lambda name: is_known(name, settings))
+    return on_each_host(specs, settings)
+
+
+def with_members(get: Get, wants: Sequence[ModuleStatus], cache: Cache) -> list[ModuleStatus]:
+    """Return `get(wants)`, and then the same for the JIT modules of each APP among them."""
+    statuses = one_version_each(get(wants), cache)
+    asked = {(s.wanted.name, s.wanted.version, s.host.arch) for s in statuses}
+    members = {
+        (pin.name, pin.version, status.host.arch): ModuleStatus(
+            Wanted(pin.name, pin.version, flags=status.wanted.flags), status.host
+        )
+        for status in statuses
+        if status.bundle and status.bundle.is_app
+        for pin in app.members(status.bundle)
+    }
+    more = [status for key, status in members.items() if key not in asked]
+    return statuses + (get(more) if more else [])
+
+
+def one_version_each(statuses: Sequence[ModuleStatus], cache: Cache) -> list[ModuleStatus]:
+    """Return `statuses` with only the newest version that was found of each APP on each host.
+
+    A lock file pins a version for each kind of host, so most of them are not for this one.
+    """
+    labelled = [_with_number(status, cache) for status in statuses]
+    found = [status for status in labelled if status.bundle and status.bundle.is_app]
+    found.sort(key=lambda status: app.number([status.wanted.version]))
+    newest = {(status.wanted.name, status.host.arch): status for status in found}
+    return [s for s in labelled if newest.get((s.wanted.name, s.host.arch), s) is s]
+
+
+def _with_number(status: ModuleStatus, cache: Cache) -> ModuleStatus:
+    if status.wanted.is_newest and status.bundle:
+        if known := numbered(cache, status.wanted.name).get(status.bundle.digest):
+            return status._replace(wanted=status.wanted._replace(version=str(known.number)))
+    return status
