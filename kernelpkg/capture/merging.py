@@ -43,7 +43,8 @@ def additions(parts: Sequence[Part], earlier: Sequence[str]) -> dict[str, Path]:
     The first entry of a name stays, since pods that compile the same thing may differ in bytes.
     It gives way only to one with more files: it was then taken while its tool was writing it.
     """
-    present, added = set(earlier), {}
+    present = set(earlier)
+    added: dict[str, Path] = {}
     for part in parts:
         files = {f"{part.folder}/{name}": path for name, path in part.files.items()}
         if f"{part.folder}/{FILE_NAME}" not in present:

@@ -17,7 +17,8 @@ from kernelpkg.supply.apps import wants_of, with_members
 def command(modules: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Download the bundles that this host can run. Never compiles.
 
-    An APP comes with its modules. With no MODULE: those of the lock file, or else the built-in ones.
+    An APP comes with its modules. With no MODULE: those of the lock file, or else the built-in
+    ones.
 
     \b
     Example:

@@ -73,8 +73,9 @@ def command(
     if fault:
         report = run_unobserved(users, fault, dict.fromkeys(modules, fault.message))
     else:
-        specs, damaged = find_modules(modules[push:], adapters, settings)
-        specs = [Spec(name, argument=name) for name in modules[:push]] + [*specs]
+        specs, damaged = find_modules(modules[1:] if push else modules, adapters, settings)
+        if push:  # its APP is never taken for a folder of the same name
+            specs = [Spec(modules[0], argument=modules[0]), *specs]
         report = run(users, specs, adapters, lambda: _supplier(settings), settings, monitor)
         report = report._replace(unused={**damaged, **report.unused})
     monitor.close(report)

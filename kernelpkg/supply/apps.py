@@ -69,7 +69,7 @@ def one_version_each(statuses: Sequence[ModuleStatus], cache: Cache) -> list[Mod
 
 
 def _with_number(status: ModuleStatus, cache: Cache) -> ModuleStatus:
-    if status.wanted.is_newest and status.bundle:
-        if known := numbered(cache, status.wanted.name).get(status.bundle.digest):
-            return status._replace(wanted=status.wanted._replace(version=str(known.number)))
+    wanted, bundle = status.wanted, status.bundle
+    if wanted.is_newest and bundle and (known := numbered(cache, wanted.name).get(bundle.digest)):
+        return status._replace(wanted=wanted._replace(version=str(known.number)))
     return status

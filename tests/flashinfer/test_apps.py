@@ -1,0 +1,71 @@
+"""An APP's JIT modules: published as they were built, and built at once where they are missing."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.caches.kit import outcomes, run
+from tests.flashinfer.installs import CURRENT, HEADER, copy_of, rewrite, using
+from tests.support.program import kernelpkg, report
+
+pytestmark = pytest.mark.slow
+
+APP = "chat", "--registry", "registry"
+PROGRAM = "import tiny; print('answers', tiny.answer(), tiny.answer(tiny.gen_bystander_module))"
+# Asks for nothing until this many bundles of `flashinfer/tiny` and its bystander are in the cache.
+PATIENT = f"""
+import glob, os, sys, time
+pattern = os.environ["KERNELPKG_CACHE"] + "/bundles/flashinfer~*/*/*/module.so"
+deadline = time.monotonic() + 300
+while len(glob.glob(pattern)) < 2:
+    assert time.monotonic() < deadline
+    time.sleep(0.05)
+{PROGRAM}
+"""
+COMMAND = "--", sys.executable, "-c", PROGRAM
+
+
+@pytest.fixture(autouse=True)
+def recorded(tmp_path, monkeypatch, farm):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    kernelpkg("record", "--name", "chat", "--publish", "registry", *COMMAND, env=farm)
+
+
+def test_what_was_built_while_recording_is_served_with_no_compiler(pod, cache):
+    index = json.loads(Path("registry/index/flashinfer~tiny.json").read_text())["index"]
+    (built,) = cache.glob("bundles/flashinfer~tiny/*/*")
+    assert [bundle["digest"] for bundle in index["bundles"]] == [built.name]
+
+    result, printed = run(*APP, *COMMAND, env=pod(KERNELPKG_CACHE="pod"))
+    assert result["warm"] and not result["unused"] and "answers 42 7" in printed
+
+    kernelpkg("lock", *APP, "-o", "lock")  # on a machine with no FlashInfer
+    baked = report("download-kernels", *APP, "--lock", "lock", env=pod(KERNELPKG_CACHE="image"))
+    assert len(baked["modules"]) == 3
+    offline = pod(KERNELPKG_CACHE="image", KERNELPKG_ON_MISS="error", KERNELPKG_LOCK="lock")
+    assert run("chat", *COMMAND, env=offline)[0]["warm"]
+
+
+def test_a_patched_pod_builds_ahead_and_pushes_beside_the_release(pod, tmp_path):
+    site = copy_of(CURRENT, tmp_path / "patched")
+    rewrite(site, HEADER, lambda text: f"{text}\n#define PATCH 100\n")
+    env = using(site, tmp_path / "second") | {"KERNELPKG_CACHE": tmp_path / "first pod"}
+    result, printed = run(*APP, "--push", "--", sys.executable, "-c", PATIENT, env=env)
+    assert "answers 142 7" in printed and result["push"]["version"] == "2" and not result["warm"]
+    assert outcomes(result) == [("flashinfer/bystander", "served"), ("flashinfer/tiny", "compiled")]
+
+    for release, answer in ((site, 142), (None, 42)):
+        result, printed = run(*APP, *COMMAND, env=pod(release, KERNELPKG_CACHE=f"pod{answer}"))
+        assert result["warm"] and f"answers {answer} 7" in printed
+
+
+def test_a_new_gpu_builds_every_module_before_it_is_asked_for(farm, pod, tmp_path):
+    gpu = {"KERNELPKG_ARCH": "10.0"}
+    env = farm | gpu | {"KERNELPKG_CACHE": tmp_path / "first pod"}
+    result, printed = run(*APP, "--push", "--", sys.executable, "-c", PATIENT, env=env)
+    assert [event["reason"] for event in result["modules"]] == ["ahead of its use"] * 2
+    assert "answers 42 7" in printed and len([*tmp_path.glob("first pod/**/module.so")]) == 2
+    assert run(*APP, *COMMAND, env=pod(KERNELPKG_CACHE="next", **gpu))[0]["warm"]
