@@ -16,21 +16,22 @@ HOST = "--arch --sm --cuda --cuda-version"
 FLAGS = {
     "download-kernels": f"--registry {HOST} --lock --dry-run",
     "prewarm": f"--registry {HOST} --lock --dry-run",
-    "run": f"--registry {HOST} --lock --shipped-tuning --require-warm",
+    "run": f"--registry {HOST} --lock --shipped-tuning --require-warm --push --key "
+    "--health-url --metrics",
     "status": f"{HOST} --lock",
     "explain": f"--registry {HOST} --lock",
     "list": "--registry",
     "verify": "--remove",
     "doctor": "--registry",
     "init": "-I -D --arch --sm",
-    "record": "-o --output --name --version",
+    "record": "-o --output --name --version --publish --key",
     "build": f"{HOST} --publish --key --label --jobs -j --ray --shard --trace --dry-run",
     "pack": "--name --version --publish --key",
     "toolchain list": "",
     "toolchain install": "--with",
     "keygen": "",
     "lock": "-o --output --registry --arch --sm",
-    "diff": "",
+    "diff": "--registry",
     "yank": "--registry --arch --sm --reason --undo --key",
     "mirror": "--registry --to --lock --key",
     "gc": "--max-size --keep --dry-run",
@@ -191,5 +192,5 @@ def test_json_keys(scale, registry, tmp_path, monkeypatch):
     assert (
         shape(json.loads(run("run", *script).stdout))
         == "ok status warm caches[name seeded served added moved_to hits differences] modules "
-        "unused work[tool verb what seconds caller covered] unseen"
+        "unused work[tool verb what seconds caller covered] unseen turned_off"
     )

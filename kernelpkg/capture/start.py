@@ -20,7 +20,7 @@ from kernelpkg.settings import Settings
 RUNNING = Ending(0, was_stopped=False)
 
 _POLLS = 30  # in each quiet period
-_CPU_SHARE = 0.02  # of one core, where the caches hold very many files
+_SHARE = 0.02  # of the time may go to polling, where the caches hold very many files
 
 
 class Start:
@@ -100,7 +100,7 @@ def follow(
     told = seen = None
     since, pause = time.monotonic(), 0.0
     while not ended.wait(pause):
-        cpu_time = time.thread_time()
+        asked = time.monotonic()
         try:
             report = start.report()
         except Exception as error:  # the last report says so, if it lasts
@@ -111,7 +111,7 @@ def follow(
             seen, since = work, now
         is_due = now - since >= quiet or (is_healthy is not None and told is None)
         least = quiet if told == work else quiet / _POLLS
-        pause = max(least, (time.thread_time() - cpu_time) / _CPU_SHARE)
+        pause = max(least, min((now - asked) / _SHARE, quiet))
         if is_due and work != told and not ended.is_set():
             tell(Settled(start, report, now - start.began, told is None))
             told = work

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.caches.kit import GEMM, OTHER_GEMM, install, new_pod, run, tool
+from tests.support.hub import serving_hub
 from tests.support.program import finish, kernelpkg, report, start
 from tests.support.server import serving
 
@@ -77,6 +78,18 @@ def test_twenty_pods_that_push_at_once_lose_nothing(are_alike):
         kernelpkg(
             "run", "chat", "--registry", server.url, "--require-warm", *tool(*kernels), env=env
         )
+
+
+@pytest.mark.slow
+def test_pods_push_at_once_to_the_hub(tmp_path):
+    kernels = [GEMM.replace("gemm.1", f"gemm.{n}") for n in range(4)]
+    kernelpkg("keygen", "key")
+    push = "run", "chat", "--registry", "hf://org/kernels", "--push", "--key", "key"
+    with serving_hub(tmp_path) as hub:
+        envs = [hub.environment | new_pod(f"pod{n}") for n in range(5)]
+        pods = [start("-m", "kernelpkg", *push, *tool(k), env=envs.pop()) for k in kernels]
+        assert all("pushed chat==" in finish(pod).stderr for pod in pods)
+        kernelpkg(*push, "--require-warm", *tool(*kernels), env=envs.pop())
 
 
 @pytest.mark.slow
