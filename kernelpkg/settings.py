@@ -41,6 +41,7 @@ class Settings(NamedTuple):
     journal: Path | None = None
     tuning_folder: Path | None = None
     start_timeout: float = 30.0
+    flashinfer_wheel: bool = True
 
     def __repr__(self) -> str:
         return "Settings(...)"  # the tokens, and perhaps a registry's URL, hold secrets
@@ -151,7 +152,7 @@ def _parse(field: str, value: object, origin: str, base: Path) -> object:
             return tuple(items(","))
         case "on_miss":
             return user_toml.choice_of(value, origin, ("background", "wait", "error"))
-        case "offline" | "allow_unsigned" | "flashinfer" | "shipped_tuning":
+        case "offline" | "allow_unsigned" | "flashinfer" | "flashinfer_wheel" | "shipped_tuning":
             return user_toml.boolean_of(value, origin)
         case "timeout" | "start_timeout":
             return _seconds(user_toml.text_of(value, origin), origin)
