@@ -83,7 +83,14 @@ class _Writer:
                 self._write(modules)
             except KernelpkgError as error:
                 self._fail(name, error)
-        for event in journal.read(work):
+        events = journal.read(work)
+        if prebuilt := sum(event.reason == journal.FROM_WHEEL for event in events):
+            log.warn(
+                f"the recording leaves out what came {journal.FROM_WHEEL} (modules: {prebuilt}); "
+                "for pods with a lock file or without that wheel, record with "
+                "KERNELPKG_FLASHINFER_WHEEL=0"
+            )
+        for event in events:
             if event.outcome == "not covered":
                 hint = "it will be compiled wherever it runs; the other manifests are good"
                 message = f"{event.name} is not covered: {event.reason}"

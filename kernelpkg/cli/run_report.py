@@ -3,6 +3,7 @@
 import os
 import shlex
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kernelpkg import log
@@ -117,9 +118,8 @@ def _lines(report: Report) -> Iterator[str]:
     for tool in dict.fromkeys(item.tool for item in report.work if item.tool not in names):
         yield f"  {tool}: not covered"
         yield from _work_lines([item for item in report.work if item.tool == tool])
-    served = [event.name for event in report.modules if event.outcome == "served"]
-    if served:
-        yield f"  {_counted(len(served), 'module')} served"
+    served = Counter(event.reason for event in report.modules if event.outcome == "served")
+    yield from (f"  {_counted(n, 'module')} served {why}".rstrip() for why, n in served.items())
     for event in report.modules:
         if event.outcome != "served":
             seconds = f" in {event.seconds:.1f} s" if event.seconds else ""

@@ -34,6 +34,8 @@ from kernelpkg.sources.local import Sources
 
 EventKind = Literal["served", "compiled", "missed", "not covered", "failed"]
 
+FROM_WHEEL = "from flashinfer-jit-cache"  # the reason of a module that was served, but by no bundle
+
 _STARTUP = Path(__file__).parents[1] / "startup"
 _MANIFEST, _FILES = "manifest.json", "files"
 
