@@ -46,7 +46,12 @@ def make_plan(
     matrix: Matrix, toolchains: Sequence[Toolchain], destination: Destination
 ) -> list[Cell | CellResult]:
     """Return this shard's cells: a Cell for each to build, and a CellResult for each other one."""
-    slots = [slot for spec in matrix.specs for slot in _slots(spec, matrix)]
+    slots = [
+        slot._replace(spec=member)
+        for spec in matrix.specs
+        for slot in _slots(spec, matrix)
+        for member in spec.members(slot.arch, slot.cuda or matrix.default_cuda)
+    ]
     # A shard's cells depend on the matrix alone, never on a machine or on what is published.
     order = sorted(range(len(slots)), key=lambda n: (slots[n].spec.name, str(slots[n][1:3])))
 

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ from kernelpkg.cli.options import Many
 from kernelpkg.cli.output import finish, print_table
 from kernelpkg.errors import InputError
 from kernelpkg.files import write_atomically, writing_to
-from kernelpkg.model.arch import parse_archs
+from kernelpkg.host.probe import find_hosts
+from kernelpkg.model.arch import Arch, parse_archs
 from kernelpkg.model.limits import LOCK_FILE_BYTES, MIB
 from kernelpkg.model.lockfile import format_lock
 from kernelpkg.registry.download import Downloader
 from kernelpkg.registry.releases import pins_of
-from kernelpkg.settings import load_settings
-from kernelpkg.sources.find import find_all
+from kernelpkg.settings import Settings, load_settings
+from kernelpkg.sources.find import Spec, find_all
 
 
 @click.command("lock")
@@ -36,7 +38,8 @@ def command(modules: Many, output: Path, archs: Many, as_json: bool, **flags: An
     writable.check_file(output)
     specs, gpus = find_all(modules), parse_archs(archs)
     downloader = Downloader(Cache(settings), settings, pins=None)
-    pins = [pin for spec in specs for pin in pins_of(spec, gpus, downloader)]
+    members = (member for spec in specs for member in _members(spec, gpus, settings))
+    pins = list(dict.fromkeys(pin for member in members for pin in pins_of(*member, downloader)))
     if len(data := format_lock(pins)) > LOCK_FILE_BYTES:
         message = f"the lock file would be larger than the limit of {LOCK_FILE_BYTES // MIB} MiB"
         raise InputError(message, "lock fewer modules, or narrow it with --arch")
@@ -45,3 +48,13 @@ def command(modules: Many, output: Path, archs: Many, as_json: bool, **flags: An
     rows = ((pin.name, pin.version, pin.target, pin.digest[:12]) for pin in pins)
     print_table(("module", "version", "target", "bundle"), rows)
     finish({"bundles": [pin._asdict() for pin in pins]}, as_json)
+
+
+def _members(
+    spec: Spec, gpus: Sequence[Arch], settings: Settings
+) -> list[tuple[Spec, Sequence[Arch]]]:
+    """Return each module with the GPUs to pin it for. A set needs some: by default, this host's."""
+    if not spec.is_set:
+        return [(spec, gpus)]
+    archs = gpus or [host.arch for host in find_hosts(settings)]
+    return [(member, [arch]) for arch in archs for member in spec.members(arch, settings.cuda)]

@@ -1,7 +1,7 @@
 """Resolve a MODULE argument: a built-in name, a path, `name==version` or a provider's name."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +17,13 @@ from kernelpkg.sources.local import Sources, load_sources
 
 # Gives a name's sources for a target, whose `cuda` is None where the host has not declared one.
 Provider = Callable[[str, Target], Sources]
+# Gives the sources of each module of a set, by its name. A set's modules depend on the target.
+SetProvider = Callable[[Target], Mapping[str, Sources]]
 
 _PACKAGE = Path(__file__).parents[1]
 _MOST_FOLDERS = 20_000
 _providers: dict[str, Provider] = {}
+_sets: dict[str, SetProvider] = {}
 
 
 class Wanted(NamedTuple):
@@ -58,18 +61,45 @@ class Spec(NamedTuple):
         return self.name if self.sources or self.provider else f"{self.name}=={self.version}"
 
     def at(self, arch: Arch | None, cuda: Cuda | None) -> Wanted:
+        if self.is_set:
+            raise InputError(f"{self.name} stands for many modules", "name one of them")
         if self.provider:
             sources = self.provider(self.name, Target(arch, cuda))
-            return Wanted.of(sources)._replace(argument=self.name, flags=self.flags)
+            return Wanted.of(sources)._replace(
+                argument=self.argument or self.name, flags=self.flags
+            )
         return Wanted(self.name, self.version, self.sources, self.argument, self.flags)
 
     def on(self, host: Host) -> Wanted:
         return self.at(host.arch, host.cuda)
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self.provider) and self.name in _sets
+
+    def members(self, arch: Arch | None, cuda: Cuda | None) -> list["Spec"]:
+        """Return the modules that a set has for a target. Any other spec is its only member."""
+        if not self.is_set:
+            return [self]
+
+        def provide(name: str, target: Target) -> Sources:
+            target = Target(arch, target.cuda or cuda)  # a bundle's own arch may have another set
+            if sources := _sets[self.name](target).get(name):
+                return sources
+            raise InputError(f"{self.name} has no {name} for {target}", "name another target")
+
+        names = _sets[self.name](Target(arch, cuda))
+        return [self._replace(name=name, argument=self.name, provider=provide) for name in names]
+
 
 def register_provider(namespace: str, provider: Provider) -> None:
     """Make `provider` supply the sources of every name that starts with `namespace/`."""
     _providers[namespace] = provider
+
+
+def register_set(name: str, provider: SetProvider) -> None:
+    """Make `name`, which is in a provider's namespace, stand for a set of modules."""
+    _sets[name] = provider
 
 
 def is_provided(name: str) -> bool:
@@ -115,7 +145,10 @@ def find(text: str, pins: Pins = None) -> list[Spec]:
     if "://" in text and not os.path.exists(path):  # not quoted: it may hold a password
         raise InputError("a URL was given in place of a module", "put --registry before it")
     if "==" in text and not os.path.exists(path):
-        return [Spec(*split_pin(text))]
+        if (label := Spec(*split_pin(text))).name in _sets:
+            hint = f"name {label.name} alone, or give a lock file that was written for it"
+            raise InputError(f"{label.name} is a set, which has no published version", hint)
+        return [label]
     if is_provided(text) and not _is_manifest(path):
         return [Spec(text, provider=_providers[text.partition("/")[0]])]
     versions = sorted({pin.version for pin in pins or () if pin.name == text})

@@ -53,7 +53,12 @@ def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
 
 def on_each_host(specs: Sequence[Spec], settings: Settings) -> list[ModuleStatus]:
     hosts, flags = find_hosts(settings), _flags_of(settings)
-    return [ModuleStatus(s._replace(flags=flags).on(host), host) for s in specs for host in hosts]
+    return [
+        ModuleStatus(member.on(host), host)
+        for spec in specs
+        for host in hosts
+        for member in spec._replace(flags=flags).members(host.arch, host.cuda)
+    ]
 
 
 def _flags_of(settings: Settings) -> tuple[str, ...]:
