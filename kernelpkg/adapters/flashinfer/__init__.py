@@ -1,7 +1,8 @@
 """Serve an unmodified FlashInfer. Importing a module here imports neither it nor torch."""
 
+from kernelpkg.adapters.flashinfer.names import DEFAULT
 from kernelpkg.model.host import Target
-from kernelpkg.sources.find import register_provider
+from kernelpkg.sources.find import register_provider, register_set
 from kernelpkg.sources.local import Sources
 
 
@@ -21,4 +22,11 @@ def _provide(name: str, target: Target) -> Sources:
     return provide(name, target)
 
 
+def _provide_default(target: Target) -> dict[str, Sources]:
+    from kernelpkg.adapters.flashinfer.provider import provide_default
+
+    return provide_default(target)
+
+
 register_provider("flashinfer", _provide)
+register_set(DEFAULT, _provide_default)

@@ -1,7 +1,8 @@
 """Make FlashInfer's loader take its libraries from kernelpkg's cache.
 
 For a module that is served, this replaces both FlashInfer's compiler and its lookup of prebuilt
-libraries, which goes by name and so cannot tell a patched source from the original. FlashInfer gets
+libraries, which goes by name and so cannot tell a patched source from the original. A module comes
+from FlashInfer's wheel where `wheel.py` finds that safe, and else from a bundle. FlashInfer gets
 the library itself, so a kernel's call does not pass through kernelpkg.
 """
 
@@ -9,14 +10,12 @@ import functools
 import itertools
 import os
 import site
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kernelpkg import log
-from kernelpkg.adapters.flashinfer import installed, names
+from kernelpkg.adapters.flashinfer import installed, names, wheel
 from kernelpkg.adapters.flashinfer.bypasses import note_bypasses
 from kernelpkg.adapters.flashinfer.describe import describe
 from kernelpkg.adapters.flashinfer.release import SUPPORTED, spec_class, why_not_attachable
@@ -47,6 +46,7 @@ _PROBING = ADAPTER._replace(  # makes no cubin for a module to embed
 )
 
 _ENTRIES = "_kernelpkg_entries"  # an attribute of a spec: the entries that it was last given
+_PREBUILT = "_kernelpkg_prebuilt"  # another: its libraries in the wheel, as last found
 _NOWHERE = Path(os.devnull, "not-cached")
 _JOBS_AT_ONCE = 4
 
@@ -104,12 +104,13 @@ def _attach() -> None:
         if _served.all:
             _step_aside(problem)
         return
-    if _served.all and "flashinfer_jit_cache" in sys.modules:
-        log.warn_once("flashinfer-jit-cache is not used: nothing says which sources it is from")
     spec = spec_class()
     if _ENTRIES in vars(spec):
         return
     setattr(spec, _ENTRIES, ())
+    setattr(spec, _PREBUILT, None)
+    if wheel.is_installed():
+        spec.__init__ = _noting_origin(spec.__init__)
     for name, method in _METHODS.items():
         setattr(spec, name, _for_served(getattr(spec, name), method))
     for name, getter in _PROPERTIES.items():
@@ -143,7 +144,24 @@ def _for_served(original: Any, replacement: Any) -> Any:
     return method
 
 
+def _noting_origin(original: Any) -> Any:
+    @functools.wraps(original)
+    def initialise(spec: Any, *args: Any, **options: Any) -> None:
+        original(spec, *args, **options)
+        wheel.note_origin(spec)
+
+    return initialise
+
+
 def _build_and_load(original: Any, spec: Any) -> Any:
+    if prebuilt := _prebuilt(spec, again=True):
+        try:
+            modules = [spec.load(library.path) for library in prebuilt]
+        except Exception as error:  # FlashInfer too would compile it then
+            wheel.refuse(f"its library of {spec.name} cannot be loaded: {str(error).strip()}")
+            setattr(spec, _PREBUILT, [])
+        else:
+            return modules[0] if len(modules) == 1 else original(spec)
     entries = _obtain(spec)
     if len(entries) == 1:
         return spec.load(Path(library_path(entries[0])))
@@ -151,27 +169,34 @@ def _build_and_load(original: Any, spec: Any) -> Any:
 
 
 def _build(original: Any, spec: Any, *args: Any, **options: Any) -> None:
-    if not _obtain(spec):
+    if not _is_supplied(spec):
         original(spec, *args, **options)
 
 
 def _load(original: Any, spec: Any, so_path: Path | None = None) -> Any:
     """Load the library through FlashInfer's own `load`, which may wrap the module."""
     if so_path is None or Path(so_path) == spec.jit_library_path:
-        entries = getattr(spec, _ENTRIES) or _obtain(spec)
-        so_path = Path(library_path(entries[0])) if entries else spec.jit_library_path
+        is_ours = getattr(spec, _ENTRIES) or _is_supplied(spec)
+        so_path = spec.aot_path if is_ours else spec.jit_library_path
     for entry in getattr(spec, _ENTRIES):
         if library_path(entry) == str(so_path):
             load_library(entry)
-    return original(spec, so_path)
+    module = original(spec, so_path)
+    if any(library.path == Path(so_path) for library in getattr(spec, _PREBUILT) or ()):
+        _note_prebuilt(spec)
+    return module
 
 
 def _aot_path(_original: Any, spec: Any) -> Path:
+    if prebuilt := _prebuilt(spec):
+        return prebuilt[0].path
     return next((Path(library_path(entry)) for entry in _peek(spec)), _NOWHERE)
 
 
 def _aot_artifacts(_original: Any, spec: Any) -> tuple[Any, ...]:
     artifact = installed.part("jit.env").AOTArtifact
+    if prebuilt := _prebuilt(spec):
+        return _as_artifacts(prebuilt)
     entries = _peek(spec)
 
     def archs(entry: Entry) -> frozenset[str] | None:
@@ -179,6 +204,12 @@ def _aot_artifacts(_original: Any, spec: Any) -> tuple[Any, ...]:
         return frozenset({name}) if len(entries) > 1 else None
 
     return tuple(artifact("kernelpkg", Path(library_path(e)), archs(e)) for e in entries)
+
+
+def _as_artifacts(prebuilt: list[wheel.Prebuilt]) -> tuple[Any, ...]:
+    """Name each library's archs only if FlashInfer has to choose among them at each call."""
+    artifact = installed.part("jit.env").AOTArtifact
+    return tuple(artifact(wheel.NAME, p.path, p.archs if prebuilt[1:] else None) for p in prebuilt)
 
 
 _METHODS = {"build_and_load": _build_and_load, "build": _build, "load": _load}
@@ -190,7 +221,8 @@ def _build_many(original: Any) -> Callable[..., None]:
         from concurrent.futures import ThreadPoolExecutor
 
         def is_left(spec: Any) -> bool:
-            return not (isinstance(spec, spec_class()) and spec.name in _served and _obtain(spec))
+            is_served = isinstance(spec, spec_class()) and spec.name in _served
+            return not (is_served and _is_supplied(spec))
 
         specs = list(specs)
         with ThreadPoolExecutor(_JOBS_AT_ONCE) as pool:
@@ -201,19 +233,49 @@ def _build_many(original: Any) -> Callable[..., None]:
 
 
 def _artifacts_by_name(original: Any) -> Callable[[str], Any]:
-    """Answer that no served module is prebuilt, except the generic fused MoE.
+    """Answer that a served module is prebuilt only if it is the wheel's, or the generic fused MoE.
 
-    On an H100, FlashInfer otherwise chooses a tuned variant of it, which no farm has built.
+    On an H100, FlashInfer otherwise chooses a tuned variant of that, which no farm has built.
     """
 
     def get_aot_artifacts(module_name: str) -> Any:
         if module_name not in _served:
             return original(module_name)
+        if prebuilt := _in_wheel(module_name):
+            return _as_artifacts(prebuilt)
         if names.module_name(module_name) == f"{names.PREFIX}fused_moe":
             return (installed.part("jit.env").AOTArtifact("kernelpkg", _NOWHERE, None),)
         return ()
 
     return get_aot_artifacts
+
+
+def _in_wheel(spec_name: str, spec: Any = None) -> list[wheel.Prebuilt]:
+    """Return the wheel's libraries, unless `get` or `switch` has asked for the module's bundle."""
+    if not wheel.is_installed() or names.module_name(spec_name) in _served.names:
+        return []
+    return wheel.find(spec_name, load_settings(), spec)
+
+
+def _prebuilt(spec: Any, again: bool = False) -> list[wheel.Prebuilt]:
+    """Return the spec's libraries in the wheel. `again` checks those found before a second time."""
+    found: list[wheel.Prebuilt] | None = getattr(spec, _PREBUILT)
+    if found is None or (found and again):
+        setattr(spec, _PREBUILT, found := _in_wheel(spec.name, spec))
+    return found
+
+
+def _note_prebuilt(spec: Any) -> None:
+    event = journal.Event(names.module_name(spec.name), "served", journal.FROM_WHEEL)
+    journal.note(load_settings(), event)
+
+
+def _is_supplied(spec: Any) -> bool:
+    """Get the spec's libraries, from the wheel or as bundles. Return False if FlashInfer must."""
+    if _prebuilt(spec, again=True):
+        _note_prebuilt(spec)
+        return True
+    return bool(_obtain(spec))
 
 
 def _obtain(spec: Any) -> list[Entry]:

@@ -118,9 +118,9 @@ def seeing_arch(arch: Arch) -> Iterator[None]:
             _refill(archs, wanted)
             folders = vars(part("jit.env"))
             workspace = folders["FLASHINFER_WORKSPACE_DIR"] / "kernelpkg" / str(arch)
-            _set(undo, folders, "FLASHINFER_GEN_SRC_DIR", workspace / "generated")
-            _set(undo, folders, "FLASHINFER_JIT_DIR", workspace / "cached_ops")
-            _set(undo, os.environ, ARCH_LIST, f"{arch.major}.{arch.minor}{arch.suffix}")
+            set_until(undo, folders, "FLASHINFER_GEN_SRC_DIR", workspace / "generated")
+            set_until(undo, folders, "FLASHINFER_JIT_DIR", workspace / "cached_ops")
+            set_until(undo, os.environ, ARCH_LIST, f"{arch.major}.{arch.minor}{arch.suffix}")
         yield
 
 
@@ -130,7 +130,8 @@ def _refill(items: set[Any], new: set[Any]) -> None:
     items.intersection_update(new)
 
 
-def _set(undo: ExitStack, table: MutableMapping[str, Any], key: str, value: object) -> None:
+def set_until(undo: ExitStack, table: MutableMapping[str, Any], key: str, value: object) -> None:
+    """Set an item, which is put back as it was when `undo` closes."""
     if key in table:
         undo.callback(table.__setitem__, key, table[key])
     else:

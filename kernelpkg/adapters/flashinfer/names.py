@@ -7,6 +7,7 @@ from kernelpkg.jit.adapter import name_below
 from kernelpkg.model.arch import Arch
 
 PREFIX = "flashinfer/"
+DEFAULT = f"{PREFIX}default"
 
 # Each short name's generator, and the names that FlashInfer has had for what it generates.
 _SHORT = {

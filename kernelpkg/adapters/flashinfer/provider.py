@@ -1,11 +1,16 @@
 """Give the sources for a name such as `flashinfer/topk`, by running its generator."""
 
+import functools
 import importlib
 import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from kernelpkg import log
 from kernelpkg.adapters.flashinfer import hook, installed, names, release
+from kernelpkg.adapters.flashinfer.defaults import Failure, default_specs
 from kernelpkg.adapters.flashinfer.describe import describe
 from kernelpkg.errors import HostError, InputError, KernelpkgError
 from kernelpkg.host import facts
@@ -13,7 +18,7 @@ from kernelpkg.jit.adapter import NotCovered
 from kernelpkg.jit.patching import imported_modules
 from kernelpkg.jit.serve import narrowed
 from kernelpkg.model import user_toml
-from kernelpkg.model.arch import Arch
+from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.host import Target
 from kernelpkg.sources.local import Sources
 
@@ -22,25 +27,9 @@ _RECORD = "`kernelpkg record -o DIR -- COMMAND` writes its manifest"
 
 def provide(name: str, target: Target) -> Sources:
     """Return a module's sources for a target, and serve it to FlashInfer in this process."""
-    if target.arch is None:
-        raise InputError(f"{name} is generated for one arch at a time", "name one with --arch")
-    cuda = installed.cuda_version(target.cuda)
-    arch = installed.compiled_arch(target.arch, cuda)
-    try:
-        with installed.seeing_cuda(cuda):
-            _import_flashinfer(name)
-            hook.serve_one(name)  # a generator may ask which modules are prebuilt
-            with installed.seeing_arch(arch):
-                sources = describe(_generate(name, _find_generator(name, arch)), cuda)
-    except NotCovered as error:
-        raise HostError(f"{name} is not covered: {error.message}", error.hint) from None
-    except KernelpkgError:
-        raise
-    except Exception as error:  # generators refuse a target with errors of any type
-        raise names.UnsupportedTarget(
-            f"FlashInfer cannot generate {name} for {Target(arch, cuda)}: {_summary(error)}",
-            "check that this module supports that arch and CUDA version",
-        ) from None
+    arch, cuda = _compiled_for(name, target)
+    with _generating(name, arch, cuda):
+        sources = describe(_generate(name, _find_generator(name, arch)), cuda)
     if (suited := narrowed(sources, arch)) is None:
         archs = ", ".join(map(str, sources.manifest.archs))
         raise names.UnsupportedTarget(
@@ -50,8 +39,64 @@ def provide(name: str, target: Target) -> Sources:
     return suited
 
 
+def provide_default(target: Target) -> dict[str, Sources]:
+    """Return the sources of FlashInfer's default set for a target, by the modules' names."""
+    return _default_set(*_compiled_for(names.DEFAULT, target))
+
+
+@functools.cache
+def _default_set(arch: Arch, cuda: Cuda) -> dict[str, Sources]:
+    found: dict[str, Sources] = {}
+    left_out: dict[str, list[str]] = {}  # by the reason
+    hook.serve_one(f"{names.PREFIX}fused_moe")  # the generic one, even on an H100
+    with _generating(names.DEFAULT, arch, cuda):
+        for spec in default_specs():
+            try:
+                if isinstance(spec, Failure):
+                    raise NotCovered(_summary(spec.error))
+                if suited := narrowed(describe(spec, cuda), arch):
+                    found[suited.manifest.name] = suited
+            except NotCovered as error:
+                left_out.setdefault(error.message, []).append(spec.name)
+    for reason, (first, *rest) in left_out.items():
+        more = f" and {len(rest)} more" if rest else ""
+        log.warn(f"{names.DEFAULT} for {arch} leaves out {first}{more}: {reason}")
+    if not found:
+        raise names.UnsupportedTarget(f"{names.DEFAULT} is empty for {arch}", "name another arch")
+    return found
+
+
+def _compiled_for(name: str, target: Target) -> tuple[Arch, Cuda]:
+    if target.arch is None:
+        raise InputError(f"{name} is generated for one arch at a time", "name one with --arch")
+    cuda = installed.cuda_version(target.cuda)
+    return installed.compiled_arch(target.arch, cuda), cuda
+
+
+@contextmanager
+def _generating(name: str, arch: Arch, cuda: Cuda) -> Iterator[None]:
+    """Import FlashInfer, make it see this target, and turn its errors into kernelpkg's."""
+    try:
+        with installed.seeing_cuda(cuda):
+            _import_flashinfer(name)
+            hook.serve_one(name)  # a generator may ask which modules are prebuilt
+            with installed.seeing_arch(arch):
+                yield
+    except NotCovered as error:
+        raise HostError(f"{name} is not covered: {error.message}", error.hint) from None
+    except KernelpkgError:
+        raise
+    except Exception as error:  # generators refuse a target with errors of any type
+        raise names.UnsupportedTarget(
+            f"FlashInfer cannot generate {name} for {Target(arch, cuda)}: {_summary(error)}",
+            "check that this module supports that arch and CUDA version",
+        ) from None
+
+
 def _import_flashinfer(name: str) -> None:
     label = f"or, to download it with no FlashInfer, ask for {name}==VERSION"
+    if name == names.DEFAULT:
+        label = "or, to download it with no FlashInfer, give a lock file and no MODULE"
     if facts.package_folder("flashinfer") is None:
         raise HostError(
             f"{name} needs FlashInfer, which is not installed",
