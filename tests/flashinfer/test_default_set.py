@@ -18,6 +18,9 @@ def gen_downloading_module():
 
 def gen_all_modules(*_):
     hopper = [tiny.gen_tiny_module()] if detect_sm_capabilities()["sm90"] else []
+    if (8, "6") in CompilationContext().TARGET_CUDA_ARCHS:
+        flags = ["-gencode=arch=compute_80,code=sm_80"]
+        return [tiny.generate("older", "#define BASE 1", extra_cuda_cflags=flags)]
     return [*hopper, gen_downloading_module(), tiny.gen_bystander_module()]
 """
 
@@ -55,7 +58,7 @@ def test_it_is_built_locked_downloaded_and_served(tmp_path, registry, pod):
     site, lock = copy_of(CURRENT, tmp_path / "site"), tmp_path / "kernelpkg.lock"
     rewrite(site, "aot.py", lambda text: text + SMALL_SET)
     farm, both = using(site, tmp_path / "workspace"), ("--arch", "8.0,9.0")
-    built = kernelpkg("build", DEFAULT, *both, "--publish", registry, env=farm)
+    built = kernelpkg("build", DEFAULT, *both, "--arch=8.6", "--publish", registry, env=farm)
     assert "leaves out gen_downloading_module: RuntimeError: no network" in built.stderr
 
     def locked(*flags):
@@ -63,6 +66,7 @@ def test_it_is_built_locked_downloaded_and_served(tmp_path, registry, pod):
         return sorted(pin["name"].removeprefix("flashinfer/") for pin in pins["bundles"])
 
     assert locked() == ["bystander", "tiny"]
+    assert locked("--arch=8.6") == ["older"]  # its bundle's arch has another set
     assert locked(*both) == ["bystander", "bystander", "tiny"]
 
     env = pod(site, KERNELPKG_CACHE=tmp_path / "pod", KERNELPKG_REGISTRY=registry)

@@ -1,6 +1,5 @@
 """Serve an unmodified FlashInfer. Importing a module here imports neither it nor torch."""
 
-from kernelpkg.adapters.flashinfer.names import DEFAULT
 from kernelpkg.model.host import Target
 from kernelpkg.sources.find import register_provider, register_set
 from kernelpkg.sources.local import Sources
@@ -29,4 +28,4 @@ def _provide_default(target: Target) -> dict[str, Sources]:
 
 
 register_provider("flashinfer", _provide)
-register_set(DEFAULT, _provide_default)
+register_set("flashinfer/default", _provide_default)

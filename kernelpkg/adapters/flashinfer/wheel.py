@@ -126,7 +126,8 @@ def _problems(
     chosen: list[Prebuilt | None], hosts: list[Host], settings: Settings, spec: Any
 ) -> Iterator[str | None]:
     """Yield the result of each check, the cheapest first."""
-    yield settings.lock and "a lock file allows only the bundles that it pins"
+    if settings.lock:
+        yield "a lock file allows only the bundles that it pins"
     yield _why_other_flags()
     for library, host in zip(chosen, hosts, strict=True):
         yield _why_unfit(library, host) if library else f"it has no code for {host.arch}"
