@@ -4,18 +4,20 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelpkg import log
 from kernelpkg.capture.child import Command, Ending
 from kernelpkg.capture.evidence import gather
 from kernelpkg.capture.preparation import Preparation
 from kernelpkg.capture.processes import ProcessWatcher
-from kernelpkg.capture.record import Output, Recording, write_recording
 from kernelpkg.capture.session import Session
 from kernelpkg.capture.verdict import UNSEEN, Report, judge
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
+
+if TYPE_CHECKING:
+    from kernelpkg.capture.record import Recording
 
 RUNNING = Ending(0, was_stopped=False)
 
@@ -59,8 +61,10 @@ class Start:
             ending, caches, modules, work, preparation.unused, unseen, evidence.turned_off
         )
 
-    def record(self, folder: Path, prefix: str) -> Recording:
+    def record(self, folder: Path, prefix: str) -> "Recording":
         """Write the JIT modules that the command has loaded, and the entries that it has added."""
+        from kernelpkg.capture.record import Output, write_recording  # only a push needs them
+
         with self._reading:
             self._session.look_again()
             evidence = gather(self._session, dict(self._watcher.sightings))
