@@ -18,6 +18,7 @@ import sys
 import tempfile
 import threading
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,15 @@ def without_compilers(work: Path) -> list[str]:
             if not (BUILD_TOOLS.search(program.name) or (programs / program.name).is_symlink()):
                 (programs / program.name).symlink_to(program)
     return ["env", f"PATH={programs}", "CUDA_HOME=/nowhere", "CUDA_PATH=/nowhere"]
+
+
+def modules_in(recording: Path) -> list[object]:
+    """Return a recording's modules. A cache is named by its label, so that a pod downloads it."""
+    manifests = {path: tomllib.loads(path.read_text()) for path in recording.glob("*/module.toml")}
+    return [
+        f"{table['name']}=={table['version']}" if table["kind"] == "files" else path
+        for path, table in manifests.items()
+    ]
 
 
 def start(workload: Workload, work: Path, home: Path, *wrapper: object) -> dict[str, Any]:
@@ -89,7 +99,7 @@ def main(workload: Workload, work: Path) -> None:
     files = functools.partial(http.server.SimpleHTTPRequestHandler, directory=work / "registry")
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), files)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    run = *KERNELPKG, "run", work / "recorded", "--shipped-tuning", "--json"
+    run = *KERNELPKG, "run", *modules_in(work / "recorded"), "--shipped-tuning", "--json"
     registry = "--registry", f"http://127.0.0.1:{server.server_port}", "--"
 
     rows = {"cold": [prepared["cold"]], "under record": [prepared["recording"]]}
