@@ -5,6 +5,7 @@ the tool's workspace folders, and `outside/` for files from anywhere else.
 """
 
 import functools
+import itertools
 import os
 import re
 import sys
@@ -21,11 +22,12 @@ from kernelpkg.model.flags import tokenize
 from kernelpkg.model.limits import MIB
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.sources.hashing import hash_source, stamp_of
-from kernelpkg.sources.includes import quoted_names
+from kernelpkg.sources.includes import quoted_names, scan_flags, scan_includes
 from kernelpkg.sources.local import Sources, bind
 
 _SOURCE = re.compile(r"[^.]+|.*\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hxx|inc|inl|ipp|tcc|def)")
 _ABSOLUTE_INCLUDE = re.compile(rb'^([ \t]*#[ \t]*include[ \t]*)"(/[^"\n\0]+)"', re.M)
+_INDIRECT = re.compile(rb"include(?:[ \t]+\w|\w*\s*\()")  # `#include MACRO`, or `__has_include(`
 _MOST_ENTRIES = 20_000
 _MOST_BYTES = 256 * MIB
 _REWRITE_SECONDS = 1.0
@@ -42,14 +44,19 @@ class Workspace(NamedTuple):
 
 def bind_copy(manifest: Manifest, workspace: Workspace) -> Sources:
     """Return the sources of a manifest that has absolute paths, with a key that has none."""
-    options = tokenize(manifest.flags + manifest.cxx_flags)
+    options = tokenize(flags := manifest.flags + manifest.cxx_flags)
     forced = [o.value for o in options if o.name == "-include" and os.path.isabs(o.words[-1])]
     files = _OwnFiles(workspace)
     named = (*manifest.sources, *forced, *manifest.embedded_cubins.values())
-    files.add(named, manifest.include_dirs + manifest.system_include_dirs)
+    files.add(named, manifest.include_dirs + manifest.system_include_dirs, flags)
     manifest = manifest.rewrite(files.ref, files.contract)
     in_order = tuple(sorted(manifest.sources))  # some generators glob, in no fixed order
     return bind(manifest._replace(sources=in_order), files.copy())
+
+
+class _File(NamedTuple):
+    path: str
+    beside: str  # where a compiler first looks for its headers; a symbolic link's own folder
 
 
 class _OwnFiles:
@@ -63,23 +70,26 @@ class _OwnFiles:
         self._search_path: list[str] = []
         self._size = 0
 
-    def add(self, sources: Iterable[str], searched: Iterable[str]) -> None:
+    def add(self, sources: Iterable[str], searched: Iterable[str], flags: Iterable[str]) -> None:
         self._search_path = list(map(os.path.realpath, searched))
         self._searched = list(filter(self._is_own, self._search_path))
-        files = [file for file in map(os.path.realpath, sources) if self._is_own(file)]
-        beside = {p for p in map(os.path.dirname, files) if self._known_ref(p)}
+        named = (_File(*map(os.path.realpath, (path, os.path.dirname(path)))) for path in sources)
+        files = [file for file in named if self._is_own(file.path)]
+        beside = {p for p in (os.path.dirname(file.path) for file in files) if self._known_ref(p)}
+        whole: list[str] = []
         for folder in dict.fromkeys((*self._searched, *beside)):
             if folder not in self._workspace.values():
-                files += _sources_in(folder)
+                whole += _sources_in(folder)
             elif folder in self._searched and self._shared_headers:
-                files += _sources_in(f"{folder}/{self._shared_headers}")
+                whole += _sources_in(f"{folder}/{self._shared_headers}")
+        files += (_File(path, os.path.dirname(path)) for path in whole)
+        seen: set[_File] = set()
         while files:
-            if (file := files.pop()) not in self._files:
-                self._files[file] = _read_whole(file)
-                self._size += len(self._files[file])
-                if self._size > _MOST_BYTES:
-                    raise NotCovered(f"its own files exceed the limit of {_MOST_BYTES // MIB} MiB")
-                files += self._included_by(file)
+            if (file := files.pop()) not in seen:
+                seen.add(file)
+                files += self._found_by(file, quoted_names(self._read(file.path)))
+            if not files:
+                files += self._found_indirectly(seen, flags) - seen
 
     def ref(self, path: str) -> str:
         return self._ref(os.path.realpath(path))
@@ -146,13 +156,48 @@ class _OwnFiles:
     def _is_own(self, path: str) -> bool:
         return not (self._known_ref(path) or "").startswith("${")
 
-    def _included_by(self, file: str) -> Iterator[str]:
-        """Yield the module's own files that `file` may include, even by a macro or under `#if`."""
-        for name in quoted_names(self._files[file]):
-            for folder in (os.path.dirname(file), *self._searched):
-                path = os.path.normpath(f"{folder}/{name}")
-                if os.path.isfile(path) and self._is_own(path):
-                    yield path
+    def _read(self, path: str) -> bytes:
+        if path not in self._files:
+            self._files[path] = _read_whole(path)
+            self._size += len(self._files[path])
+            if self._size > _MOST_BYTES:
+                raise NotCovered(f"its own files exceed the limit of {_MOST_BYTES // MIB} MiB")
+        return self._files[path]
+
+    def _found_by(self, file: _File, names: Iterable[str]) -> Iterator[_File]:
+        """Yield the module's own files that `file` may find by these names.
+
+        The copy has no symbolic links, so raise if one of them decides what is found.
+        """
+        folders = (os.path.dirname(file.path), file.beside), *((f, f) for f in self._searched)
+        for name, (in_copy, here) in itertools.product(names, folders):
+            path, original = os.path.normpath(f"{in_copy}/{name}"), f"{here}/{name}"
+            if path != original and _real_file(path) != _real_file(original):
+                raise NotCovered(f"a symbolic link decides which {name} {file.path} includes")
+            if os.path.isfile(path) and self._is_own(path):
+                beside = os.path.dirname(original)
+                yield _File(path, beside if path == original else os.path.realpath(beside))
+
+    def _found_indirectly(self, files: Iterable[_File], flags: Iterable[str]) -> set[_File]:
+        """Return the files that these test for, or may include by a macro from elsewhere."""
+
+        @functools.cache
+        def defined() -> frozenset[str]:
+            scans = map(scan_includes, self._files.values())
+            return scan_flags(flags).defined.union(*(scan.defined for scan in scans))
+
+        found: set[_File] = set()
+        for file in files:
+            if _INDIRECT.search(text := self._files[file.path]):
+                scan = scan_includes(text)
+                computes = scan.computes_include or scan.computes_test
+                tokens = scan.tested | defined() if computes else scan.tested
+                found.update(self._found_by(file, (token.strip('<>"') for token in tokens)))
+        return found
+
+
+def _real_file(path: str) -> str | None:
+    return os.path.realpath(path) if os.path.isfile(path) else None
 
 
 def _below(path: str, known: Mapping[str, str]) -> str | None:
