@@ -1,6 +1,7 @@
 """Get the bundle for a library that a tool is about to build with ninja."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,8 @@ from kernelpkg.sources.local import Sources
 
 # Their files are named by package even in an editable install, as in SGLang's own images.
 _PACKAGES = ("sglang", "torch", "flashinfer")
+# The copy has no libraries, so the linker would go on to the system's of the same name.
+_IN_BUILD_FOLDER = re.compile(r"-L(\$\{\.\}|[^/$])")
 
 _folders: dict[str, Path] = {}  # by a loaded bundle's digest: the build that it stands for
 
@@ -94,6 +97,8 @@ def describe(build: NinjaBuild, settings: Settings) -> Sources:
     for flag in sources.manifest.flags + sources.manifest.cxx_flags:
         if flag.startswith("-D") and refs.roots_in(flag):
             raise NotCovered(f"the macro {flag[2:].partition('=')[0]} holds a path of this machine")
+    if any(map(_IN_BUILD_FOLDER.match, sources.manifest.link_flags)):
+        raise NotCovered("it looks for libraries in its build folder")
     packages = [package_version(name) for name in sorted(sources.roots) if name != refs.OWN]
     label = codec.digest_of([sources.key, Path(sources.roots[refs.OWN]).name, packages])
     return sources._replace(manifest=sources.manifest._replace(version=f"0+{label[:12]}"))

@@ -98,10 +98,10 @@ class _OwnFiles:
         """Return `flag` with each of the module's paths replaced by its ref."""
         if flag.startswith("/") and os.path.realpath(flag) in self._files:
             return f"${{.}}/{self.ref(flag)}"
-        for name, folder in self._workspace.items():
-            flag = flag.replace(f"{folder}/", f"${{.}}/{name}/")
         if flag.startswith("-L/") and not self._is_own(os.path.realpath(flag[2:])):
             return f"-L{self.ref(flag[2:])}"
+        for name, folder in self._workspace.items():
+            flag = flag.replace(f"{folder}/", f"${{.}}/{name}/")
         return flag
 
     def copy(self) -> dict[str, str]:

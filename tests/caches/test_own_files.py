@@ -1,4 +1,4 @@
-"""The copy of a JIT module's own files finds the headers that the originals would."""
+"""The copy of a JIT module's own files finds the headers and libraries that the originals would."""
 
 import subprocess
 from pathlib import Path
@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from kernelpkg.jit.adapter import NotCovered
+from kernelpkg.jit.ninja_build import NinjaBuild, describe
 from kernelpkg.jit.own_files import Workspace, bind_copy
 from kernelpkg.model.manifest import Manifest
+from kernelpkg.settings import load_settings
 
 
 def copy_of(files, links={}, flags=()):  # noqa: B006
@@ -68,3 +70,26 @@ def test_a_folder_of_links_as_in_a_config_map_is_covered():
     files = {"data/a.cc": '#include "v.h"', "data/v.h": "right"}
     links = {"src/a.cc": "../data/a.cc", "src/v.h": "../data/v.h"}
     assert preprocessed(copy_of(files, links)) == "right"
+
+
+def test_a_package_below_the_build_folder_is_still_linked_from_the_package():
+    here = Path.cwd()
+    Path("a.cc").write_text("int x;")
+    link_flags = (f"-L{here}/venv/torch/lib",)
+    manifest = Manifest("m", "0", (f"{here}/a.cc",), "library", link_flags=link_flags)
+    packaged = {f"{here}/venv/torch": "${torch}"}
+    sources = bind_copy(manifest, Workspace(here / "copies", {"inline": str(here)}, packaged))
+    assert sources.manifest.link_flags == ("-L${torch}/lib",)
+
+
+@pytest.mark.parametrize("folder", [".", "lib", "{here}/lib"])
+def test_a_library_in_the_build_folder_is_not_covered(folder):
+    Path("a.cc").write_text("int x;")
+    ninja = (
+        f"ldflags = -L{folder.format(here=Path.cwd())} -lz\n"
+        "rule compile\n  command = $cxx $cflags -c $in -o $out\n"
+        "rule link\n  command = $cxx $in $ldflags -o $out\n"
+        "build a.o: compile a.cc\nbuild a.so: link a.o\ndefault a.so\n"
+    )
+    with pytest.raises(NotCovered, match="libraries in its build folder"):
+        describe(NinjaBuild("torch", Path.cwd(), ninja, ""), load_settings(arch="9.0"))
