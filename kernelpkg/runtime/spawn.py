@@ -58,6 +58,7 @@ class Context(NamedTuple):
             name: value
             for name, value in os.environ.copy().items()
             if not _PER_PROCESS.match(name)
+            and not (sys.flags.ignore_environment and name.startswith("PYTHON"))
             and len(os.fsencode(f"{name}={value}")) < _LONGEST_VARIABLE
         }
         variables = settings._replace(**defaults).to_environment()

@@ -17,7 +17,7 @@ from kernelpkg.sources.snapshot import copy_own_inputs
 from tests.support import server as faults
 from tests.support.bundles import entries, publish, snapshot, write_module
 from tests.support.processes import mentioning
-from tests.support.program import edit, eventually, python, report, start
+from tests.support.program import edit, eventually, finish, python, report, start
 
 
 @pytest.fixture
@@ -217,6 +217,13 @@ def test_a_long_sys_path_and_a_missing_tmpdir_do_not_stop_a_build(scale, tmp_pat
         print((module.path / "bundle.json").read_text())
     """
     assert '"nvcc"' in python(script, scale, env={"TMPDIR": tmp_path / "gone"}).stdout
+
+
+@pytest.mark.slow
+def test_the_variables_that_an_isolated_python_ignores_do_not_stop_its_worker(published, registry):
+    script = "import kernelpkg, sys; assert kernelpkg.get(sys.argv[1]).wait(60)"
+    env = {"PYTHONHOME": "/another/python", "KERNELPKG_REGISTRY": registry}
+    finish(start("-I", "-c", script, *published("m"), env=env))
 
 
 def test_a_source_saved_after_get_fails_at_once(scale, cache):
