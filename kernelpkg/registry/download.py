@@ -106,6 +106,11 @@ class Downloader:
                 self._views[key] = self._read_view(registry, name)
         return self._views[key]
 
+    def awaits(self, name: str) -> bool:
+        """Return True while another thread reads this module's index."""
+        guards = (self._guards.get((registry.url, name)) for registry in self.registries)
+        return any(guard and guard.locked() for guard in guards)
+
     def nearest_version(self, name: str, host: Host) -> Offer | None:
         """Return the version of an APP that was recorded on the host most like `host`."""
         for registry in self.registries:

@@ -101,6 +101,10 @@ class Supplier:
                 results[position] = self._verified(results[position], failure)
         return results
 
+    def awaits_index(self, name: str) -> bool:
+        """Return True while a registry has yet to answer for this module."""
+        return self._downloader.awaits(name)
+
     def borrow(self, name: str, host: Host) -> Entry | None:
         """Download the nearest version of an APP that has none for `host`, for its manifests."""
         offer = self._downloader.nearest_version(name, host)

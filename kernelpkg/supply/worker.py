@@ -1,7 +1,7 @@
 """The background worker: serve the requests on a queue, and end once it has been empty a while.
 
 Each request is a download and then, if need be, a build. The two have separate pools of threads,
-so a long compile holds up no download.
+so a long compile holds up no download. If a registry is silent, the build starts early.
 """
 
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kernelpkg.cache import heartbeat
 from kernelpkg.cache.scratch import sweep
-from kernelpkg.errors import KernelpkgError, MissError
+from kernelpkg.errors import KernelpkgError, MissError, RegistryError
 from kernelpkg.files import list_folder, unique_name
 from kernelpkg.host import facts
 from kernelpkg.runtime.queue import Queue, remove_abandoned
@@ -24,6 +24,7 @@ from kernelpkg.supply.supplier import MODULES_AT_ONCE, Supplier
 
 _IDLE = 2.0  # seconds; a program often misses again as soon as its last module is ready
 _POLL = 0.02
+_SILENCE = 5.0  # seconds that a module which can be built waits for an index
 _ENOUGH = 2 * MODULES_AT_ONCE  # with this many downloads in hand, it takes no more
 _MOST_BUILDS = 16  # their compilers also share one budget of CPUs and memory
 _DEATHS = 3  # how many workers may die while they serve a request before it counts as failed
@@ -42,6 +43,8 @@ class Worker:
         self._downloads = ThreadPoolExecutor(MODULES_AT_ONCE)
         self._builds = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) + 1, _MOST_BUILDS))
         self._taken: dict[str, Future[Future[None] | None]] = {}  # a download may lead to a build
+        self._asking: dict[str, tuple[float, Supplier, Request]] = {}  # and since when
+        self._early: dict[str, Future[bool]] = {}  # each says whether it built the module
 
     def run(self) -> None:
         """Serve the queue until it is idle, or until callers have given it to another worker."""
@@ -64,6 +67,7 @@ class Worker:
             backlog = sum(not step.done() for step in self._taken.values()) // _ENOUGH
             if not backlog:
                 self._take(self._queue.in_order({*self._queue.requests()} - {*self._taken}))
+            self._build_despite_silence()
             if self._taken:
                 busy_at = time.monotonic()
             elif time.monotonic() - busy_at > _IDLE:
@@ -93,14 +97,42 @@ class Worker:
                 raise MissError(f"{_DEATHS} background workers died while getting it", _HINT)
             with _serving(folder):
                 request = read_request(folder)
+                self._asking[name] = time.monotonic(), supplier, request
                 (status,) = supplier.download([ModuleStatus(request.wanted, request.host)])
         except Exception as error:
             return self._queue.finish(name, _explained(error))
+        finally:
+            self._asking.pop(name, None)
         if status.entry is None and status.wanted.sources:
             return self._builds.submit(self._build, name, supplier, request, status)
         return self._queue.finish(name, None if status.entry else status.error)
 
     def _build(self, name: str, supplier: Supplier, request: Request, miss: ModuleStatus) -> None:
+        if not (name in self._early and self._early[name].result()):
+            self._queue.finish(name, self._compile(name, supplier, request, miss))
+
+    def _build_despite_silence(self) -> None:
+        """Start to build each module whose index is overdue. Whichever comes first is used.
+
+        Otherwise an engine would wait out the registry's time-outs for one module after another.
+        """
+        self._early = {name: build for name, build in self._early.items() if name in self._taken}
+        for name, (since, supplier, request) in list(self._asking.items()):
+            is_due = time.monotonic() - since > _SILENCE and name not in self._early
+            if is_due and request.wanted.sources and supplier.awaits_index(request.wanted.name):
+                self._early[name] = self._builds.submit(self._build_early, name, supplier, request)
+
+    def _build_early(self, name: str, supplier: Supplier, request: Request) -> bool:
+        silent = RegistryError(f"a registry has not answered for {_SILENCE:g} s")
+        miss = ModuleStatus(request.wanted, request.host, error=silent)
+        if is_built := self._compile(name, supplier, request, miss) is None:
+            self._queue.finish(name, None)
+        return is_built
+
+    def _compile(
+        self, name: str, supplier: Supplier, request: Request, miss: ModuleStatus
+    ) -> KernelpkgError | None:
+        """Build a module, and return why that failed."""
         _lower_session_priority()
         try:
             with _serving(self._queue.folder / name):
@@ -109,9 +141,8 @@ class Worker:
                     again = miss._replace(wanted=request.original)
                     (status,) = supplier.build([again], retry_failed=False)
         except Exception as error:
-            self._queue.finish(name, _explained(error))
-        else:
-            self._queue.finish(name, None if status.entry else status.error)
+            return _explained(error)
+        return None if status.entry else status.error
 
 
 def tidy(layer: Path) -> None:

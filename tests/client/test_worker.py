@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -265,3 +266,14 @@ def test_a_header_that_only_the_compiler_finds_is_built_in_place(generated, guar
     module = kernelpkg.get(generated)
     assert module.wait(120)
     assert '"include/factor.cuh"' in (module.path / "bundle.json").read_text()
+
+
+@pytest.mark.slow
+def test_a_module_is_built_while_its_registry_is_silent(scale, server, monkeypatch):
+    monkeypatch.setenv("KERNELPKG_TIMEOUT", "3000")
+    answered = threading.Event()
+    server.inject(lambda request: answered.wait(), "index/")
+    try:
+        assert kernelpkg.get(scale).wait(timeout=300) and server.count("index/") == 1
+    finally:
+        answered.set()
