@@ -53,6 +53,7 @@ sys.addaudithook(refuse)
     assert python(sealed + LOAD, module, env=bare).stdout == f"{ord('c')}\n"
 
 
+@pytest.mark.slow
 def test_a_dependency_is_found_in_a_wheel_or_a_toolkit_and_named_where_it_is_not(tmp_path):
     soname = "libelsewhere.so"
     (libraries := tmp_path / "toolkit" / "lib64").mkdir(parents=True)

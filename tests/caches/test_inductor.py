@@ -46,6 +46,7 @@ def test_a_recording_is_published_and_starts_another_home_with_no_compile(device
     assert not list(Path("tmpdir").glob("kernelpkg-*"))  # the folder that its pickles name
 
 
+@pytest.mark.slow
 def test_its_cold_start_is_not_warm_and_its_restart_is():
     env = QUICK | {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
     report, _ = run("--require-warm", *program("cpu"), env=env, code=1)

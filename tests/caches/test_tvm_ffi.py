@@ -96,6 +96,7 @@ def test_each_folder_and_each_reload_has_its_own_static_data():
     assert "counts 1 1 1 2" in run("--", sys.executable, "-c", script, env=TOOL)[1]
 
 
+@pytest.mark.slow
 def test_an_edit_is_built_and_recorded_under_another_label(plain):
     for answer in ("7", "8"):
         Path("plain.cc").write_text(PLAIN.replace("7", answer))
@@ -118,12 +119,14 @@ def test_a_build_for_one_arch_does_not_answer_for_another_that_the_gpu_runs():
         assert outcomes(report) == [("tvm-ffi/plain", outcome)]
 
 
+@pytest.mark.slow
 def test_a_hit_of_tvm_ffis_own_stays_a_hit(plain):
     subprocess.run(plain[1:], env=environment(TOOL), check=True)
     report, printed = run(*plain, env=TOOL)
     assert report["warm"] and "answer 7" in printed
 
 
+@pytest.mark.slow
 def test_what_the_farm_refuses_is_left_to_tvm_ffi(plain):
     report, printed = run(*plain, "-Wl,-rpath,/opt", env=TOOL)
     assert not report["warm"] and "answer 7" in printed

@@ -33,6 +33,7 @@ def test_each_default_module_is_recorded_as_the_hook_later_asks_for_it(farm, pod
     assert result["lost"] == [] and result["asked"] > 640
 
 
+@pytest.mark.slow
 def test_a_module_with_no_files_of_its_own_is_served_from_its_recording(farm, pod):
     Path("site-packages/engine").mkdir(parents=True)
     Path("site-packages/engine/__init__.py").touch()
@@ -75,6 +76,7 @@ def test_a_recordings_label_is_not_given_to_other_headers(farm, tiny_cached, tmp
     assert "0.7.99" in kernelpkg(*publish, env=other).stderr
 
 
+@pytest.mark.slow
 def test_a_cubin_that_is_fetched_is_recorded_and_is_not_fetched_again(farm, tmp_path):
     name, content = f"{'a' * 40}/fmha/decode.cubin", b"code"
     (served := tmp_path / "served" / name).parent.mkdir(parents=True)
@@ -94,6 +96,7 @@ def test_a_cubin_that_is_fetched_is_recorded_and_is_not_fetched_again(farm, tmp_
     assert server.count("decode.cubin") == 1
 
 
+@pytest.mark.slow
 def test_the_hint_for_a_missed_module_gets_it(farm, tiny_registry):
     Path("app.py").write_text(
         "import kernelpkg, tiny\n"
@@ -109,6 +112,7 @@ def test_the_hint_for_a_missed_module_gets_it(farm, tiny_registry):
     assert subprocess.check_output(["sh", "-ec", script], env=environment(strict)) == b"42\n42\n"
 
 
+@pytest.mark.slow
 def test_flashinfers_own_build_is_left_to_it(farm, tmp_path):
     # It links with -lcuda and -lcudart, which a toolkit from pip cannot satisfy by those names.
     subprocess.run(["gcc", "-shared", "-xc", os.devnull, "-o", "libcuda.so"], check=True)

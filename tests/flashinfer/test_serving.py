@@ -79,6 +79,7 @@ def test_every_way_into_flashinfers_loader_is_served(version, tmp_path, cache):
     assert result.stderr.count("waiting for flashinfer/tiny") == 1
 
 
+@pytest.mark.slow
 def test_spawned_ranks_share_one_download(pod, tiny_registry, tmp_path):
     (engine := tmp_path / "engine.py").write_text("""
 import multiprocessing, os, sys
