@@ -4,6 +4,7 @@ from pathlib import Path
 
 from kernelpkg import log
 from kernelpkg.errors import MissError
+from kernelpkg.model import app
 from kernelpkg.model.index import Blob, Index, Listing
 from kernelpkg.model.lockfile import Pins
 from kernelpkg.registry.reader import Progress, Registry, Track
@@ -17,9 +18,9 @@ def mirror_module(
 ) -> list[tuple[Listing, bool]]:
     """Copy a module's bundles, or only those in `pins`. Return each, and whether it was copied."""
     envelope = source.envelope(name)
-    theirs = _selection(source, name, envelope, pins)
     current = writer.current(name)
     before = current.index if current else Index(name)
+    theirs = _selection(source, name, envelope, pins, before)
     # A mirror with the source's signatures has no yanks of its own, so it follows an undo.
     is_copy = (
         envelope is not None
@@ -67,8 +68,13 @@ def _check_labels(source: Registry, writer: Writer, theirs: Index, ours: Index) 
                     writer.check_label(distinct, version, source.record(ours.name, listing))
 
 
-def _selection(source: Registry, name: str, envelope: Envelope | None, pins: Pins) -> Index:
-    """Return the index to copy. From an untrusted one, take only the lock file's versions."""
+def _selection(
+    source: Registry, name: str, envelope: Envelope | None, pins: Pins, ours: Index
+) -> Index:
+    """Return the index to copy. From an untrusted one, take only the lock file's versions.
+
+    It has the yanks of an APP's versions in `ours` too, or pods would go on taking the highest.
+    """
     index = envelope.index if envelope else Index(name)
     vouched = envelope is not None and source.is_vouched(envelope, locked=pins is not None)
     for reason in index.skipped:
@@ -86,7 +92,9 @@ def _selection(source: Registry, name: str, envelope: Envelope | None, pins: Pin
         )
     if not vouched:
         return Index(name, 0, tuple(b._replace(versions=labels[b.digest]) for b in listings))
-    return index._replace(bundles=tuple(listings), yanks=tuple(index.yanks_of(listings)))
+    copied = {listing.digest for listing in app.newest_first(ours)}
+    yanks = index.yanks_of([*listings, *(b for b in index.bundles if b.digest in copied)])
+    return index._replace(bundles=tuple(listings), yanks=tuple(yanks))
 
 
 def _copy(
