@@ -1,6 +1,8 @@
 """Lay a recording out as a version of an APP, on top of an earlier version."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,28 +39,50 @@ def read_part(manifest: Path, adapters: Sequence[CacheAdapter]) -> Part:
     return Part(f"{name}+{codec.digest_of(own)[:12]}", files, None, {})
 
 
-def additions(parts: Sequence[Part], earlier: Sequence[str]) -> dict[str, Path]:
-    """Return the files to add to a version that holds the paths `earlier`, by their paths in it.
+def additions(parts: Sequence[Part], earlier: Mapping[str, Path]) -> dict[str, Path]:
+    """Return the files to add to a version that holds `earlier`, by their paths in it.
 
     The first entry of a name stays, since pods that compile the same thing may differ in bytes.
-    It gives way only to one with more files: it was then taken while its tool was writing it.
+    It gives way only to one that extends it.
     """
-    present = set(earlier)
     added: dict[str, Path] = {}
     for part in parts:
         files = {f"{part.folder}/{name}": path for name, path in part.files.items()}
-        if f"{part.folder}/{FILE_NAME}" not in present:
+        if f"{part.folder}/{FILE_NAME}" not in earlier:
             added |= files
         elif part.adapter:
             top = f"{part.folder}/files/"
-            held = by_entry(
-                part.adapter, {p.removeprefix(top): p for p in present if p.startswith(top)}
-            )
+            theirs = {n.removeprefix(top): p for n, p in earlier.items() if n.startswith(top)}
+            held = by_entry(part.adapter, theirs)
             own = {
                 n.removeprefix("files/"): part.files[n]
                 for n in part.files.keys() - {FILE_NAME, _KEYS}
             }
             for entry, members in by_entry(part.adapter, own).items():
-                if members.keys() > held.get(entry, {}).keys():
+                if _extends(members, held.get(entry, {}), part.adapter):
                     added |= {top + name: path for name, path in members.items()}
     return added
+
+
+def _extends(new: Mapping[str, Path], old: Mapping[str, Path], adapter: CacheAdapter) -> bool:
+    """Return True if the entry `new` has more than `old`: files, bytes at an end, or results.
+
+    An entry may have been pushed while its tool was writing it, and a tuner adds to its one file.
+    """
+    if new.keys() != old.keys():
+        return new.keys() > old.keys()
+    for name in new:
+        ours, theirs = new[name].read_bytes(), old[name].read_bytes()
+        if ours != theirs and ours.startswith(theirs):
+            return True
+        with suppress(ValueError):
+            if adapter.is_tuning and {*_keys(json.loads(ours))} > {*_keys(json.loads(theirs))}:
+                return True
+    return False
+
+
+def _keys(value: object) -> Iterator[tuple[str, ...]]:
+    """Yield the path of each key in nested JSON objects."""
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        yield (key,)
+        yield from ((key, *path) for path in _keys(inner))

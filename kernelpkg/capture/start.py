@@ -109,8 +109,11 @@ def follow(
             report = start.report()
         except Exception as error:  # the last report says so, if it lasts
             log.debug("cannot judge the start: %s", error)
-            return
+            pause = quiet
+            continue
         now, work = time.monotonic(), _work_in(report)
+        if start.is_busy:  # so that work which is told of half done is told of again
+            work.add(("unfinished",))
         if work != seen or start.is_busy:
             seen, since = work, now
         is_due = now - since >= quiet or (is_healthy is not None and told is None)

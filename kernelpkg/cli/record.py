@@ -71,7 +71,9 @@ def command(
     if publish:
         from kernelpkg.fleet.publish import AppPublisher  # a recording alone needs no registry
 
-        publisher = AppPublisher(check_app_name(name), publish, keys, adapters, settings)
+        publisher = AppPublisher(
+            check_app_name(name), publish, keys, adapters, settings, is_whole=True
+        )
     folder = out or Path(tempfile.mkdtemp(prefix="kernelpkg-recording-"))
     output = Output(folder, name, version and check_version(version))
     recording = record(Command(argv, {}, as_json), output, adapters, settings)
@@ -116,7 +118,7 @@ def _publish(publisher: "AppPublisher", recording: Recording, folder: Path) -> s
         recording.errors.append(KernelpkgError(f"nothing is published: the command {why}"))
         return None
     try:
-        return publisher.publish(recording, is_whole=True).version
+        return publisher.publish(recording).version
     except (KernelpkgError, OSError) as error:
         message = f"cannot publish the recording: {getattr(error, 'message', error)}"
         hint = f"it is kept in {folder}, which `kernelpkg build` and `kernelpkg run` take"

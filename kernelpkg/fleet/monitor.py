@@ -36,7 +36,7 @@ class Monitor:
     def finish(self, start: Start, report: Report) -> None:
         """Push for a command that has succeeded. One that was stopped must not wait for that."""
         if self._pusher and not (report.ending.status or report.ending.was_stopped):
-            self._pusher.push(start, report)
+            self._pusher.push_last(start, report)
 
     def close(self, report: Report) -> None:
         """Write the last metrics."""

@@ -3,10 +3,12 @@
 import random
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelpkg import log
+from kernelpkg.cache import index_state
 from kernelpkg.cache.entry import Entry, open_entry
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
@@ -19,9 +21,10 @@ from kernelpkg.model import app
 from kernelpkg.model.bundle import Bundle, File
 from kernelpkg.model.index import Index, Listing
 from kernelpkg.model.lockfile import Pin
-from kernelpkg.registry import blobs, open_registry
+from kernelpkg.registry import blobs, open_registry, trust
 from kernelpkg.registry.batch import open_writer
 from kernelpkg.registry.download import Downloader, Offer, View
+from kernelpkg.registry.keys import load_key
 from kernelpkg.settings import Settings
 from kernelpkg.sources.hashing import hash_source
 
@@ -38,7 +41,11 @@ class _Overtaken(RegistryError):
 
 
 class AppPublisher:
-    """Making one raises if `url` cannot take the APP `name`, so make it before the work."""
+    """Making one raises if `url` cannot take the APP `name`, so make it before the work.
+
+    With `is_whole`, a recording starts afresh. Otherwise it is a push, which adds to the newest
+    version that fits this host.
+    """
 
     def __init__(
         self,
@@ -47,8 +54,11 @@ class AppPublisher:
         key_files: Sequence[str],
         adapters: Sequence[CacheAdapter],
         settings: Settings,
+        is_whole: bool,
     ) -> None:
         self._name = name
+        self._is_whole = is_whole
+        self._signers = {trust.public_key(load_key(Path(file))) for file in key_files}
         self._adapters = adapters
         self._settings = settings
         self._cache = Cache(settings)
@@ -68,18 +78,21 @@ class AppPublisher:
                     "choose another name",
                 )
 
-    def publish(self, recording: Recording, is_whole: bool) -> Published:
-        """Publish a whole recording, or else add one to the newest version that fits this host."""
+    def publish(self, recording: Recording, repeats: Collection[str] = ()) -> Published:
+        """Publish a recording, unless one of the versions whose entries it `repeats` is yanked."""
         parts = [read_part(manifest, self._adapters) for manifest in recording.manifests]
         pins = [self._adopt(open_entry(path), label) for path, label in recording.bundles.items()]
         self._settle()
         for round_ in range(_ROUNDS):
             try:
-                published = self._add_version(parts, pins, is_whole)
+                published = self._add_version(parts, pins, repeats)
             except _Overtaken:
                 time.sleep(random.uniform(0, min(2.0, 0.05 * 2**round_)))
             else:
-                self._writer.finish()
+                try:
+                    self._writer.finish()
+                except RegistryError as error:
+                    log.warn(f"the registry's web page is not updated: {error.message}")
                 return published
         raise RegistryError(f"{self._name} at {self._registry.url} keeps changing", "try again")
 
@@ -96,6 +109,7 @@ class AppPublisher:
             if wanted == (i.sources_id, i.target, i.requires)
         )
         if (listing := next(filter(self._registry.holds, twins), None)) is None:
+            self._check_signers(bundle.name)
             new = self._upload(
                 entry.path, bundle, f"{label.partition('+')[0]}+{bundle.sources_id[:12]}"
             )
@@ -103,26 +117,33 @@ class AppPublisher:
             listing = new
         return Pin(bundle.name, listing.versions[0], listing.target, listing.key, listing.digest)
 
-    def _add_version(self, parts: Sequence[Part], pins: Sequence[Pin], is_whole: bool) -> Published:
+    def _add_version(
+        self, parts: Sequence[Part], pins: Sequence[Pin], repeats: Collection[str]
+    ) -> Published:
         index = self._index(self._name)
+        for yank in index.yanks:
+            if yank.version in repeats and yank.covers(self._host.arch):
+                raise InputError(f"it would bring back what this pod pushed before, and {yank}")
         newest = app.newest_for(self._host, index)
-        base = self._registry.record(self._name, newest) if newest and not is_whole else None
-        added = additions(parts, list(base.files) if base else [])
+        base = self._registry.record(self._name, newest) if newest and not self._is_whole else None
+        earlier = {}
+        if newest and base:
+            earlier = self._files_of(Offer(self._registry, View(index, True), newest, base))
+        added = additions(parts, earlier)
         members = _joined(app.members(base) if base else (), pins)
         if newest and base and not added and len(members) == len(app.members(base)):
             return Published(str(app.number(newest.versions)), is_new=False)
         requires = app.binding(self._host, (part.requires for part in parts))
-        if newest and base:
-            added = self._files_of(Offer(self._registry, View(index, True), newest, base)) | added
-            requires |= base.requires
+        requires |= base.requires if base else {}
+        self._check_signers(self._name)
         with scratch(self._cache) as staged:
             bundle = app.seal_version(
-                self._name, self._host, requires, _stage(added, staged), members
+                self._name, self._host, requires, _stage(earlier | added, staged), members
             )
             if newest and newest.digest == bundle.digest:
                 return Published(str(app.number(newest.versions)), is_new=False)
             listing = self._upload(staged, bundle, "0")
-        return Published(self._list(listing, None if is_whole else index), is_new=True)
+        return Published(self._list(listing, None if self._is_whole else index), is_new=True)
 
     def _list(self, listing: Listing, seen: Index | None) -> str:
         """Give a version the next number. With `seen`, raise if this host's newest has changed."""
@@ -155,8 +176,23 @@ class AppPublisher:
         return listing
 
     def _index(self, name: str) -> Index:
-        envelope = self._writer.current(name)
-        return envelope.index if envelope else Index(name)
+        """Return a module's index, or raise if it was rolled back: signing it would undo a yank."""
+        seen = index_state.newest_serial(self._cache, name, self._registry.url)
+        if (envelope := self._writer.current(name)) is None:
+            return Index(name)
+        if self._registry.store.remote:
+            with self._registry.in_use():
+                trust.check_fresh(envelope.index, seen)
+        return envelope.index
+
+    def _check_signers(self, name: str) -> None:
+        """Raise if a push would drop a signature. Pods that trust only that key would go cold."""
+        envelope = None if self._is_whole else self._writer.current(name)
+        if envelope and (others := sorted(envelope.signatures.keys() - self._signers)):
+            raise RegistryError(
+                f"the index of {name} is signed by {others[0]}, and a push would drop that",
+                "pass that --key too, or push to a registry of its own",
+            )
 
     def _settle(self) -> None:
         for error in self._writer.settle().values():

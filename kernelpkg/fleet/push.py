@@ -1,5 +1,6 @@
 """`run --push`: add what a start had to compile or tune to its APP."""
 
+import signal
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,7 @@ class Pusher:
         self._adapters = adapters
         self._settings = settings
         self._pushing = threading.Lock()
+        self._versions: set[str] = set()  # those that hold this start's entries
 
     def push(self, start: Start, report: Report) -> None:
         """Push, unless the start took all that it needed from the APP."""
@@ -35,8 +37,23 @@ class Pusher:
                 try:
                     self._push(start)
                 except Exception as error:  # whatever it is, the server must go on
-                    self.outcome["error"] = str(getattr(error, "message", error))
-                    log.warn(f"cannot push to {self._name}: {error}")
+                    self._fail(error)
+
+    def push_last(self, start: Start, report: Report) -> None:
+        """Push after the command has ended, and give up on a signal to stop, which is blocked."""
+        thread = threading.Thread(target=self.push, args=(start, report), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:  # at the limit of processes
+            self._fail(error)
+        while thread.is_alive():
+            if signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, 0.02):
+                self._fail(KernelpkgError("it was stopped by a signal"))
+                return
+
+    def _fail(self, error: Exception) -> None:
+        self.outcome["error"] = str(getattr(error, "message", error))
+        log.warn(f"cannot push to {self._name}: {error}")
 
     def _push(self, start: Start) -> None:
         from kernelpkg.fleet.publish import AppPublisher  # a warm start needs no registry code
@@ -47,9 +64,13 @@ class Pusher:
             for error in recording.errors:
                 log.warn(f"not pushed: {error.message}")
             if not recording.manifests:
+                self.outcome["error"] = next((error.message for error in recording.errors), None)
                 return
-            publisher = AppPublisher(self._name, url, self._keys, self._adapters, self._settings)
-            version, is_new = publisher.publish(recording, is_whole=False)
+            publisher = AppPublisher(
+                self._name, url, self._keys, self._adapters, self._settings, is_whole=False
+            )
+            version, is_new = publisher.publish(recording, repeats=self._versions)
+        self._versions.add(version)
         self.outcome["error"] = None
         if is_new:
             self.outcome["version"] = version

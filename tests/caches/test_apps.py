@@ -68,7 +68,7 @@ def test_twenty_pods_that_push_at_once_lose_nothing(are_alike):
     key = kernelpkg("keygen", "key").stdout.strip()
     push = "-m", "kernelpkg", "run", "chat", *REGISTRY, "--push", "--key", "key"
     pods = [
-        start(*push, *tool(kernel), env=new_pod(f"pod{n}") | {"CONTENT": n})
+        start(*push, *tool(kernel), env=new_pod(f"pod{n}") | {"CONTENT": f"{n:02}"})
         for n, kernel in enumerate(kernels)
     ]
     assert not any("cannot push" in finish(pod).stderr for pod in pods)
@@ -153,8 +153,9 @@ def test_a_recording_is_published_once_and_never_again_after_its_yank():
 @pytest.mark.slow
 def test_a_secret_is_never_pushed_and_a_failed_push_is_only_a_warning():
     secret = {"CONTENT": "hf_0123456789abcdef", "HF_TOKEN": "hf_0123456789abcdef"}
-    _, printed = run("chat", *REGISTRY, "--push", *tool(GEMM), env=secret)
+    result, printed = run("chat", *REGISTRY, "--push", *tool(GEMM), env=secret)
     assert "holds the value of HF_TOKEN" in printed and not Path("registry").exists()
+    assert "HF_TOKEN" in result["push"]["error"]
 
     Path("registry").write_text("not a folder")
     result, printed = run("chat", *REGISTRY, "--push", *tool(GEMM), env=new_pod("pod"))
