@@ -71,7 +71,10 @@ class AppPublisher:
     def publish(self, recording: Recording, is_whole: bool) -> Published:
         """Publish a whole recording, or else add one to the newest version that fits this host."""
         parts = [read_part(manifest, self._adapters) for manifest in recording.manifests]
-        pins = [self._adopt(open_entry(path), label) for path, label in recording.bundles.items()]
+        modules = [
+            self._adopt(open_entry(path), label) for path, label in recording.bundles.items()
+        ]
+        pins = [Pin(name, b.versions[0], b.target, b.key, b.digest) for name, b in modules]
         self._settle()
         for round_ in range(_ROUNDS):
             try:
@@ -79,11 +82,13 @@ class AppPublisher:
             except _Overtaken:
                 time.sleep(random.uniform(0, min(2.0, 0.05 * 2**round_)))
             else:
+                for name, listing in modules:
+                    self._keep_listed(name, listing)
                 self._writer.finish()
                 return published
         raise RegistryError(f"{self._name} at {self._registry.url} keeps changing", "try again")
 
-    def _adopt(self, entry: Entry, label: str) -> Pin:
+    def _adopt(self, entry: Entry, label: str) -> tuple[str, Listing]:
         """Publish a cached bundle as it is, unless the registry has one of the same sources.
 
         Its label is its own, so that a patched pod never takes that of a release.
@@ -101,7 +106,12 @@ class AppPublisher:
             )
             self._writer.update(bundle.name, lambda index: index.with_listing(new))
             listing = new
-        return Pin(bundle.name, listing.versions[0], listing.target, listing.key, listing.digest)
+        return bundle.name, listing
+
+    def _keep_listed(self, name: str, listing: Listing) -> None:
+        """List a module again if `prune` removed it before a version came to need it."""
+        if all(other.digest != listing.digest for other in self._index(name).bundles):
+            self._writer.update(name, lambda index: index.with_listing(listing))
 
     def _add_version(self, parts: Sequence[Part], pins: Sequence[Pin], is_whole: bool) -> Published:
         index = self._index(self._name)
