@@ -34,6 +34,7 @@ FLAGS = {
     "diff": "--registry",
     "yank": "--registry --arch --sm --reason --undo --key",
     "mirror": "--registry --to --lock --key",
+    "prune": "--registry --keep-versions --keep --grace --key --dry-run",
     "gc": "--max-size --keep --dry-run",
 }
 
@@ -171,6 +172,7 @@ def test_json_keys(scale, registry, tmp_path, monkeypatch):
         "diff lock lock": "changes[change name target old new]",
         "mirror --registry registry --to copy": "bundles[name target digest copied]",
         "yank scale==0.1.0 --registry copy --reason x": "name undone version archs reason",
+        "prune --registry registry": "bundles freed_bytes waiting_bytes remaining_bytes",
         "gc --max-size 0": "bundles[name path bytes] freed_bytes remaining_bytes",
     }.items():
         assert shape(report(*command.split())) == f"ok {expected}", command

@@ -24,7 +24,7 @@ _SECTIONS = {
     "Get kernels": ("download-kernels", "prewarm", "run"),
     "Inspect": ("status", "explain", "list", "verify", "doctor"),
     "Build": ("init", "record", "build", "pack", "toolchain"),
-    "Release": ("keygen", "lock", "diff", "yank", "mirror", "gc"),
+    "Release": ("keygen", "lock", "diff", "yank", "mirror", "prune", "gc"),
 }
 
 

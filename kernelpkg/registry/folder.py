@@ -2,16 +2,18 @@
 
 import errno
 import hashlib
+import os
 import shutil
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from kernelpkg import writable
 from kernelpkg.errors import RegistryError
 from kernelpkg.files import make_folder, replacing, unique_name, write_atomically, writing_to
-from kernelpkg.registry.store import CHUNK, Chunks, NoRegistryError, NotFoundError
+from kernelpkg.registry.store import CHUNK, Chunks, NoRegistryError, NotFoundError, Stored
 from kernelpkg.sources.hashing import hash_file
 
 
@@ -45,8 +47,10 @@ class FolderStore:
         with writing_to(self._root):
             for path, source in files.items():
                 target = self._root / path
-                if target.is_file() and hash_file(str(target)) == hash_file(str(source)):
-                    continue
+                with suppress(OSError):
+                    os.utime(target)  # so that `prune` spares it until it is listed
+                    if target.is_file() and hash_file(str(target)) == hash_file(str(source)):
+                        continue
                 # Synced, because a registry may hold the only copy.
                 with source.open("rb") as reader, replacing(target, sync=True) as writer:
                     shutil.copyfileobj(reader, writer)
@@ -87,6 +91,45 @@ class FolderStore:
                 with suppress(OSError):
                     lock.rmdir()
 
+    def now(self) -> float:
+        try:
+            with tempfile.TemporaryFile(dir=self._root) as probe:
+                return _written(os.fstat(probe.fileno()))
+        except OSError:  # a dry run needs no right to write
+            return time.time()
+
+    def walk(self, folder: str) -> list[Stored]:
+        try:
+            return list(self._walk(folder))
+        except OSError as error:
+            message = f"cannot list {error.filename}: {error.strerror}"
+            raise RegistryError(message, "check its permissions") from None
+
+    def delete(self, path: str, cutoff: float) -> bool:
+        """Move the file aside and check it again, since `put` may have touched it meanwhile."""
+        target = self._root / path
+        aside = target.with_name(f".{unique_name()}.tmp")
+        with writing_to(self._root), suppress(FileNotFoundError):
+            if _written(target.lstat()) > cutoff:
+                return False
+            target.rename(aside)
+            if aside.lstat().st_mtime > cutoff:
+                aside.replace(target)
+                return False
+            aside.unlink()
+        return True
+
+    def _walk(self, folder: str) -> Iterator[Stored]:
+        with suppress(FileNotFoundError), os.scandir(self._root / folder) as entries:
+            for entry in entries:
+                path = f"{folder}/{entry.name}"
+                with suppress(FileNotFoundError):
+                    if not entry.is_dir(follow_symlinks=False):
+                        status = entry.stat(follow_symlinks=False)
+                        yield Stored(path, status.st_size, _written(status))
+                    elif not entry.name.startswith("."):  # a lock or a draft of `swap`
+                        yield from self._walk(path)
+
     def _take(self, private: Path, lock: Path) -> None:
         first_seen: dict[Path, float] = {}
         while True:
@@ -102,3 +145,8 @@ class FolderStore:
                     if now - first_seen.setdefault(draft, now) > min(self._patience, 5):
                         draft.unlink()
             time.sleep(0.01)
+
+
+def _written(status: os.stat_result) -> float:
+    """Return when a file came here. A copy that is still arriving may keep its source's mtime."""
+    return max(status.st_mtime, status.st_ctime)

@@ -24,7 +24,7 @@ def mirror_module(
     is_copy = (
         envelope is not None
         and current is not None
-        and not writer.signs
+        and not writer.signers
         and bool(envelope.signatures.keys() & current.signatures.keys())
         and theirs.serial > before.serial
     )
@@ -45,8 +45,11 @@ def mirror_module(
             fate = "kept, until `kernelpkg yank --undo`" if yank.fingerprint in kept else "dropped"
             log.warn(f"{name}: {yank}; the source has no such yank, and the mirror's is {fate}")
     copied = []
+    # A blob that is there and not listed is copied again, or `prune` could take it for unused.
+    listed = {blob for item in before.bundles for blob in (item.record, *item.blobs)}
     for listing in theirs.bundles:
-        is_there = bool(before.bundles) and writer.registry.holds(listing)
+        is_listed = listed.issuperset((listing.record, *listing.blobs))
+        is_there = is_listed and writer.registry.holds(listing)
         if not is_there:
             source.record(name, listing)  # raises if the index misdescribes it
             _copy(source, writer, listing, work, track(f"{name} {listing.target}", listing.size))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from kernelpkg.errors import FormatError, RegistryError
 from kernelpkg.files import share
@@ -27,6 +27,7 @@ from kernelpkg.registry.store import (
 from kernelpkg.registry.trust import Envelope
 from kernelpkg.settings import Settings
 
+T = TypeVar("T")
 Progress = Callable[[int], None]  # is told of each number of bytes received
 Track = Callable[[str, int], Progress]  # starts to show a transfer, given its label and size
 
@@ -156,6 +157,11 @@ class Registry:
             if path != store.PAGE and data[:200].lstrip().startswith(b"<"):
                 raise FormatError(f"{path} is an HTML page", "it may be a login: check credentials")
             return data
+
+    def ask(self, call: Callable[[], T]) -> T:
+        """Return the result of a call to the store, with retries."""
+        with self.in_use():
+            return retry.retrying(call, self.settings.timeout)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

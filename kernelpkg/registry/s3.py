@@ -8,7 +8,8 @@ import mimetypes
 import os
 import ssl
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,14 @@ import urllib3
 from kernelpkg.errors import HostError, InputError, RegistryError
 from kernelpkg.registry import failures
 from kernelpkg.registry.client import body_of, check_cas, named_cas
-from kernelpkg.registry.store import EMPTY_BLOB, Chunks, NotFoundError, TransientError, redact
+from kernelpkg.registry.store import (
+    EMPTY_BLOB,
+    Chunks,
+    NotFoundError,
+    Stored,
+    TransientError,
+    redact,
+)
 from kernelpkg.settings import Settings
 from kernelpkg.threads import within
 
@@ -94,6 +102,34 @@ class S3Store:
             return False
         return True
 
+    def now(self) -> float:
+        headers = self._list("index", MaxKeys=1)["ResponseMetadata"]["HTTPHeaders"]
+        return parsedate_to_datetime(headers["date"]).timestamp()
+
+    def walk(self, folder: str) -> list[Stored]:
+        pages = [self._list(folder)]
+        while pages[-1].get("IsTruncated"):
+            pages.append(self._list(folder, ContinuationToken=pages[-1]["NextContinuationToken"]))
+        return [
+            Stored(item["Key"].removeprefix(self._prefix), item["Size"], _written(item))
+            for page in pages
+            for item in page.get("Contents", ())
+        ]
+
+    def delete(self, path: str, cutoff: float) -> bool:
+        """Check the date just before deleting: only a directory bucket can do both at once."""
+        with suppress(NotFoundError), self._translated(path):
+            if _written(self._ask(self._s3.head_object, path)) > cutoff:
+                return False
+            self._ask(self._s3.delete_object, path)
+        return True
+
+    def _list(self, folder: str, **extra: object) -> Any:
+        with self._translated(f"{folder}/"):
+            where = {"Bucket": self._bucket, "Prefix": f"{self._prefix}{folder}/"}
+            call = functools.partial(self._s3.list_objects_v2, **where, **extra)
+            return within(self._settings.timeout, call)
+
     def _put(self, path: str, body: io.BytesIO | io.BufferedReader, **extra: object) -> None:
         """Upload a file with Content-MD5, which Object Lock needs and directory buckets refuse."""
         if not self._bucket.endswith("--x-s3"):
@@ -161,6 +197,11 @@ class S3Store:
         proxies = {k: v for k, v in get_environ_proxies(url).items() if k != "all"}
         proxy = failures.proxy_for(url, proxies)
         return failures.no_answer(error, "cannot reach S3", proxy, _CREDENTIALS)
+
+
+def _written(item: Mapping[str, Any]) -> int:
+    """Return an object's date in whole seconds, which is all that a header holds."""
+    return int(item["LastModified"].timestamp())
 
 
 def _refusal(response: Mapping[str, Any], path: str, login: str) -> RegistryError:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator, Mapping
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 from urllib.parse import SplitResult, urlsplit
 
 from kernelpkg.errors import RegistryError
@@ -67,6 +67,26 @@ class Repository(Protocol):
 
     def commit(self, files: Mapping[str, Path | bytes], revision: str | None) -> bool:
         """Replace several files at once, unless any file has changed since `revision`."""
+
+
+class Stored(NamedTuple):
+    path: str
+    size: int
+    written: float  # by the store's clock
+
+
+@runtime_checkable
+class Prunable(Protocol):
+    """A store that can list its files, and frees space when one is deleted."""
+
+    def now(self) -> float:
+        """Return the time by the clock that dates the files."""
+
+    def walk(self, folder: str) -> list[Stored]:
+        """Return every file below a folder, which may be missing. Raise rather than omit one."""
+
+    def delete(self, path: str, cutoff: float) -> bool:
+        """Delete a file, unless it was written after `cutoff`. Return True if it is gone."""
 
 
 def index_path(name: str) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from kernelpkg import log
 from kernelpkg.errors import KernelpkgError, RegistryError
@@ -14,14 +13,13 @@ from kernelpkg.model import codec, limits
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.identity import summarise
 from kernelpkg.model.index import Blob, Index, Listing, rebinding
-from kernelpkg.registry import retry, store, trust
+from kernelpkg.registry import store, trust
 from kernelpkg.registry.keys import load_key
 from kernelpkg.registry.page import render_page
 from kernelpkg.registry.reader import Registry
 from kernelpkg.registry.trust import Envelope
 from kernelpkg.threads import in_parallel
 
-T = TypeVar("T")
 Change = Callable[[Index], Index]
 
 _ROUNDS = 60
@@ -40,7 +38,7 @@ class Writer:
     def prepare(self, create: bool = True) -> bool:
         """Return True if the registry exists. With `create`, make it, or raise if read-only."""
         if create:
-            self._ask(self.registry.store.check_writable)
+            self.registry.ask(self.registry.store.check_writable)
             return True
         with suppress(store.NoRegistryError):
             self.registry.names()
@@ -52,7 +50,7 @@ class Writer:
         if (envelope := self.registry.envelope(name)) is None:
             return None
         settings = self.registry.settings
-        trusted = [*settings.trusted_keys, *map(trust.public_key, self._keys)]
+        trusted = [*settings.trusted_keys, *self.signers]
         if not self.registry.store.remote:
             trusted += envelope.signatures  # whoever can write the folder is trusted
         lenient = settings.allow_unsigned or not (self._keys and self.registry.store.remote)
@@ -61,8 +59,9 @@ class Writer:
         return envelope
 
     @property
-    def signs(self) -> bool:
-        return bool(self._keys)
+    def signers(self) -> set[str]:
+        """The public keys with which this writer signs."""
+        return set(map(trust.public_key, self._keys))
 
     def check_label(self, labelled: Iterable[Listing], version: str, bundle: Bundle) -> None:
         """Raise if the bundles `labelled` with `version` have other sources than `bundle`."""
@@ -79,7 +78,7 @@ class Writer:
     def upload(self, blobs: Mapping[Blob, Path]) -> None:
         """Upload blobs. Their files may be moved away."""
         files = {store.blob_path(blob): path for blob, path in blobs.items()}
-        self._ask(partial(self.registry.store.put, files))
+        self.registry.ask(partial(self.registry.store.put, files))
 
     def update(self, name: str, change: Change, offer: Envelope | None = None) -> None:
         """Apply `change` to a module's index, and retry if another writer changed it meanwhile.
@@ -116,7 +115,7 @@ class Writer:
 
     def _compose(self, name: str, change: Change, offer: Envelope | None) -> bytes | None:
         """Return a module's index file after `change`, or None if it needs no writing."""
-        own = set(map(trust.public_key, self._keys))
+        own = self.signers
         envelope = self.current(name)
         old = envelope.index if envelope else Index(name)
         new = change(old)
@@ -164,7 +163,7 @@ class Writer:
         """
         target = self.registry.store
         for round_ in range(_ROUNDS):
-            revision = self._ask(partial(target.revision, path))
+            revision = self.registry.ask(partial(target.revision, path))
             if not (files := compose()):
                 return False
             log.debug("writing %s at %s", ", ".join(files), target.url)
@@ -172,14 +171,10 @@ class Writer:
                 write = partial(target.commit, files, revision)
             else:
                 write = partial(target.swap, path, files[path], revision)
-            if self._ask(write):
+            if self.registry.ask(write):
                 return True
             time.sleep(random.uniform(0, min(2.0, 0.02 * 2**round_)))
         raise RegistryError(f"{path} at {self.registry.url} keeps changing", "try again")
-
-    def _ask(self, call: Callable[[], T]) -> T:
-        with self.registry.in_use():
-            return retry.retrying(call, self.registry.settings.timeout)
 
 
 def used_label(name: str, version: str, differences: list[str]) -> RegistryError:
