@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -17,7 +18,7 @@ from kernelpkg.sources.snapshot import copy_own_inputs
 from tests.support import server as faults
 from tests.support.bundles import entries, publish, snapshot, write_module
 from tests.support.processes import mentioning
-from tests.support.program import edit, eventually, python, report, start
+from tests.support.program import edit, eventually, finish, python, report, start
 
 
 @pytest.fixture
@@ -219,6 +220,13 @@ def test_a_long_sys_path_and_a_missing_tmpdir_do_not_stop_a_build(scale, tmp_pat
     assert '"nvcc"' in python(script, scale, env={"TMPDIR": tmp_path / "gone"}).stdout
 
 
+@pytest.mark.slow
+def test_the_variables_that_an_isolated_python_ignores_do_not_stop_its_worker(published, registry):
+    script = "import kernelpkg, sys; assert kernelpkg.get(sys.argv[1]).wait(60)"
+    env = {"PYTHONHOME": "/another/python", "KERNELPKG_REGISTRY": registry}
+    finish(start("-I", "-c", script, *published("m"), env=env))
+
+
 def test_a_source_saved_after_get_fails_at_once(scale, cache):
     module = kernelpkg.get(scale)
     edit(scale / "scale.cu", "#include", "// saved again\n#include")
@@ -258,3 +266,14 @@ def test_a_header_that_only_the_compiler_finds_is_built_in_place(generated, guar
     module = kernelpkg.get(generated)
     assert module.wait(120)
     assert '"include/factor.cuh"' in (module.path / "bundle.json").read_text()
+
+
+@pytest.mark.slow
+def test_a_module_is_built_while_its_registry_is_silent(scale, server, monkeypatch):
+    monkeypatch.setenv("KERNELPKG_TIMEOUT", "3000")
+    answered = threading.Event()
+    server.inject(lambda request: answered.wait(), "index/")
+    try:
+        assert kernelpkg.get(scale).wait(timeout=300) and server.count("index/") == 1
+    finally:
+        answered.set()
