@@ -15,8 +15,9 @@ from kernelpkg.model.manifest import FILE_NAME
 from kernelpkg.model.names import split_pin
 from kernelpkg.sources.local import Sources, load_sources
 
-# Gives a name's sources for a target, whose `cuda` is None where the host has not declared one.
-Provider = Callable[[str, Target], Sources]
+# Gives a name's sources for a target, whose `cuda` is None where the host has not declared one,
+# and for a CPU, which is None for this machine's.
+Provider = Callable[[str, Target, str | None], Sources]
 
 _PACKAGE = Path(__file__).parents[1]
 _MOST_FOLDERS = 20_000
@@ -57,14 +58,14 @@ class Spec(NamedTuple):
     def __str__(self) -> str:
         return self.name if self.sources or self.provider else f"{self.name}=={self.version}"
 
-    def at(self, arch: Arch | None, cuda: Cuda | None) -> Wanted:
+    def at(self, arch: Arch | None, cuda: Cuda | None, cpu: str | None = None) -> Wanted:
         if self.provider:
-            sources = self.provider(self.name, Target(arch, cuda))
+            sources = self.provider(self.name, Target(arch, cuda), cpu)
             return Wanted.of(sources)._replace(argument=self.name, flags=self.flags)
         return Wanted(self.name, self.version, self.sources, self.argument, self.flags)
 
     def on(self, host: Host) -> Wanted:
-        return self.at(host.arch, host.cuda)
+        return self.at(host.arch, host.cuda, host.fact("cpu"))
 
 
 def register_provider(namespace: str, provider: Provider) -> None:

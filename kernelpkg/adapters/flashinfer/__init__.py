@@ -15,10 +15,10 @@ def serve_flashinfer() -> None:
     hook.serve_here_and_in_children()
 
 
-def _provide(name: str, target: Target) -> Sources:
+def _provide(name: str, target: Target, cpu: str | None) -> Sources:
     from kernelpkg.adapters.flashinfer.provider import provide
 
-    return provide(name, target)
+    return provide(name, target, cpu)
 
 
 register_provider("flashinfer", _provide)

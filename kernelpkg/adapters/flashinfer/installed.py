@@ -7,18 +7,20 @@ which it takes from nvcc where there is one and from torch where there is none.
 import functools
 import importlib
 import os
+import platform
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.host import facts
-from kernelpkg.jit.patching import replace_function
+from kernelpkg.jit.patching import imported_modules, replace_function
 from kernelpkg.model.arch import Arch, Cuda, parse_cuda
 from kernelpkg.settings import Settings
 
@@ -121,6 +123,18 @@ def seeing_arch(arch: Arch) -> Iterator[None]:
             _set(undo, folders, "FLASHINFER_GEN_SRC_DIR", workspace / "generated")
             _set(undo, folders, "FLASHINFER_JIT_DIR", workspace / "cached_ops")
             _set(undo, os.environ, ARCH_LIST, f"{arch.major}.{arch.minor}{arch.suffix}")
+        yield
+
+
+@contextmanager
+def seeing_cpu(cpu: str | None) -> Iterator[None]:
+    """Make FlashInfer's generators, some of which choose flags by the CPU, see this one."""
+    with _retargeting, ExitStack() as undo:
+        if cpu not in (None, platform.machine()):
+            other = SimpleNamespace(**vars(platform) | {"machine": lambda: cpu})
+            for module in imported_modules("flashinfer"):
+                if ".jit" in module.__name__ and vars(module).get("platform") is platform:
+                    _set(undo, vars(module), "platform", other)
         yield
 
 

@@ -20,7 +20,7 @@ from kernelpkg.sources.local import Sources
 _RECORD = "`kernelpkg record -o DIR -- COMMAND` writes its manifest"
 
 
-def provide(name: str, target: Target) -> Sources:
+def provide(name: str, target: Target, cpu: str | None = None) -> Sources:
     """Return a module's sources for a target, and serve it to FlashInfer in this process."""
     if target.arch is None:
         raise InputError(f"{name} is generated for one arch at a time", "name one with --arch")
@@ -31,7 +31,10 @@ def provide(name: str, target: Target) -> Sources:
             _import_flashinfer(name)
             hook.serve_one(name)  # a generator may ask which modules are prebuilt
             with installed.seeing_arch(arch):
-                sources = describe(_generate(name, _find_generator(name, arch)), cuda)
+                generator = _find_generator(name, arch)
+                with installed.seeing_cpu(cpu):
+                    spec = _generate(name, generator)
+                sources = describe(spec, cuda)
     except NotCovered as error:
         raise HostError(f"{name} is not covered: {error.message}", error.hint) from None
     except KernelpkgError:

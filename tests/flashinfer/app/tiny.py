@@ -1,6 +1,6 @@
 """Modules that FlashInfer generates as it does its own, and that build in a second or two."""
 
-from flashinfer.jit import env, gen_jit_spec
+from flashinfer.jit import env, fused_moe, gen_jit_spec
 from flashinfer.jit.utils import write_if_different
 
 SOURCE = """
@@ -33,6 +33,12 @@ def gen_tiny_module():
 def gen_bystander_module():
     """Answers 7, and reads none."""
     return generate("bystander", "#define BASE 7\n")
+
+
+def gen_module_by_cpu():
+    """Answers 42, and has the flags that FlashInfer's fused MoE takes on this CPU."""
+    flags = fused_moe._manifest_host_compile_flags()
+    return generate("by_cpu", "#define BASE 42\n", extra_cuda_cflags=flags)
 
 
 def answer(generator=gen_tiny_module):
