@@ -41,6 +41,7 @@ class Publisher:
         sources: Sources,
         target: Target,
         objection: Callable[[Bundle], str | None] = lambda _bundle: None,
+        cpu: str | None = None,
     ) -> Listing | None:
         """Return a listing of these sources for `target`, under any label, with no `objection`.
 
@@ -59,7 +60,7 @@ class Publisher:
                     return listing
         for listing in {item.sources_id: item for item in index.labelled(version)}.values():
             published = self._registry.record(name, listing)
-            if differences := _source_differences(published, sources, target):
+            if differences := _source_differences(published, sources, target, cpu):
                 raise used_label(name, version, differences)
         return None
 
@@ -111,7 +112,7 @@ class ToRegistry:
     def find(self, cell: Cell) -> CellResult | None:
         manifest = cell.sources.manifest
         with self._locks[manifest.name]:
-            listing = self._publisher.find(cell.sources, cell.target, cell.why_unusable)
+            listing = self._publisher.find(cell.sources, cell.target, cell.why_unusable, cell.cpu)
             if listing is None:
                 return None
             self._publisher.label(cell.sources, listing)
@@ -135,11 +136,14 @@ class ToRegistry:
         ]
 
 
-def _source_differences(published: Bundle, sources: Sources, target: Target) -> list[str]:
+def _source_differences(
+    published: Bundle, sources: Sources, target: Target, cpu: str | None
+) -> list[str]:
     """Return what `model.index.rebinding` will find, as far as is known before compiling."""
     if published.recipe.get("generated") and sources.manifest.generated:
         slot = published.target, published.recipe.get("requires")
-        if slot != (target, sources.recipe.get("requires")):
+        is_other_cpu = cpu and published.requires.get("cpu") != cpu
+        if is_other_cpu or slot != (target, sources.recipe.get("requires")):
             files = published.inputs.files
             shared = {ref: files[ref] for ref in files if refs.split(ref)[0] != refs.OWN}
             return sources.changed_files(shared)

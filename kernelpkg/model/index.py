@@ -141,11 +141,12 @@ class Index(NamedTuple):
 def rebinding(published: Bundle, new: Bundle) -> list[str]:
     """List how `new`'s sources differ from `published`'s. If they do, it needs another version.
 
-    Generated flags and files vary by target, so across targets only the other files are compared.
+    Generated flags and files vary by target and CPU, so across those only the rest is compared.
     """
     differing = conflicting_files(published.inputs.files, new.inputs.files)
     same_requires = published.recipe.get("requires") == new.recipe.get("requires")
-    same_slot = same_requires and published.target == new.target
+    same_cpu = published.requires.get("cpu") == new.requires.get("cpu")
+    same_slot = same_requires and same_cpu and published.target == new.target
     if published.recipe.get("generated") and new.recipe.get("generated") and not same_slot:
         return [f"{ref} differs" for ref in differing if refs.split(ref)[0] != refs.OWN]
     found = recipe_differences(published.recipe, new.recipe)
