@@ -17,8 +17,9 @@ from kernelpkg.errors import BuildError, InputError
 from kernelpkg.model import codec, elf, refs
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import LIBRARY_NAME, Bundle, File, Kernel, seal
-from kernelpkg.model.host import Target
+from kernelpkg.model.host import Target, version_tuple
 from kernelpkg.model.limits import MIB
+from kernelpkg.model.platform import Platform
 from kernelpkg.sources.local import Sources
 
 
@@ -57,6 +58,7 @@ def library_bundle(
             f"the library would look for {by_path[0]} by its path on this machine",
             f"link it with -L and -l:{by_path[0]}, or build it with -Wl,-soname,{by_path[0]}",
         )
+    _check_platform(library, cell.platform)
     requires = library.requires | package_requirements(
         library, record["inputs"].files, cell.sources
     )
@@ -75,6 +77,19 @@ def library_bundle(
         record["symbols"] = {n: s for n, s in library.taken.items() if n.startswith("libcudart.")}
     images = {LIBRARY_NAME: linked.image}
     return _stage(cell, images, staged, requires=requires, libraries=library.needed, **record)
+
+
+def _check_platform(library: elf.Library, platform: Platform) -> None:
+    if platform.cpu not in (None, library.cpu):
+        raise BuildError(
+            f"the library is for {library.cpu}, and not {platform.cpu}", "check CXX and link_flags"
+        )
+    needed = library.requires.get("glibc", "")
+    if platform.glibc and version_tuple(needed) > version_tuple(platform.glibc):
+        raise BuildError(
+            f"the library needs glibc {needed}, which is newer than {platform.glibc}",
+            "remove what links it to this machine's glibc from link_flags, such as -L/usr/lib",
+        )
 
 
 def _has_limited_api(unit: Unit) -> bool:

@@ -13,11 +13,12 @@ from build_farm.plan.matrix import Matrix, cell_for_host, make_plan
 from build_farm.schedule.node import LocalNode, Node
 from build_farm.schedule.trace import tracing
 from build_farm.to_cache import ToCache
-from build_farm.toolchains.find import find_toolchains, warn_if_passed_over
+from build_farm.toolchains.find import find_toolchains, toolchains_for_build, warn_if_passed_over
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError, KernelpkgError
 from kernelpkg.model.host import Host
+from kernelpkg.model.platform import Platform
 from kernelpkg.settings import Settings
 from kernelpkg.sources.local import Sources
 
@@ -36,7 +37,10 @@ class BuildOptions(NamedTuple):
 def build(matrix: Matrix, options: BuildOptions, settings: Settings) -> list[CellResult]:
     """Build each cell of `matrix` that its destination lacks. Return a result for every cell."""
     cache = Cache(settings)
-    with _destination(options, cache, settings) as to, _nodes(options, cache, settings) as nodes:
+    with (
+        _destination(options, cache, settings) as to,
+        _nodes(options, matrix.platform, cache, settings) as nodes,
+    ):
         toolchains = [toolchain for node in nodes for toolchain in node.toolchains]
         plan = make_plan(matrix, toolchains, to)
         if cells := [item for item in plan if isinstance(item, Cell)]:
@@ -89,14 +93,16 @@ def _destination(options: BuildOptions, cache: Cache, settings: Settings) -> Ite
 
 
 @contextmanager
-def _nodes(options: BuildOptions, cache: Cache, settings: Settings) -> Iterator[Sequence[Node]]:
+def _nodes(
+    options: BuildOptions, platform: Platform, cache: Cache, settings: Settings
+) -> Iterator[Sequence[Node]]:
     if options.ray is None:
-        with LocalNode(cache, find_toolchains(cache), options.jobs) as node:
+        with LocalNode(cache, toolchains_for_build(cache, platform), options.jobs) as node:
             yield [node]
     else:
         from build_farm.schedule.cluster import cluster_nodes  # slow: it imports Ray
 
-        with cluster_nodes(options.ray, options.jobs, settings) as nodes:
+        with cluster_nodes(options.ray, options.jobs, settings, platform) as nodes:
             yield nodes
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from build_farm.toolchains.components import how_to_get
+from build_farm.toolchains.cross import is_cross
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.errors import BuildError
 from kernelpkg.model.identity import Inputs
@@ -78,13 +79,15 @@ def diagnose(status: int, output: str, disk_is_full: bool = False) -> Failure:
 
 def explain(failure: Failure, source: str, toolchain: Toolchain, log: Path | None) -> BuildError:
     """Return the error to show. `source` is the unit that failed, or the library for a link."""
-    remedy = how_to_get(failure.missing, toolchain.cuda)
+    other_cpu = toolchain.cpu if is_cross(toolchain.cpu) and failure.kind == "library" else None
+    remedy = how_to_get(failure.missing, toolchain.cuda, other_cpu)
     match failure.kind:
         case "header":
             message = f"{source} needs the header {failure.missing}, which is missing"
             hint = remedy or "correct the #include, or add the header's folder to include_dirs"
         case "library":
             message = f"the library {failure.missing} is missing"
+            message += f" for {other_cpu}" if other_cpu else ""
             hint = remedy or "install it, or add its folder to link_flags with -L"
         case "memory":
             message = f"the compiler ran out of memory on {source}, though it ran alone"

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,14 @@ _DRIVER_FUNCTION = re.compile(r"cu[A-Z]\w+")
 _WITHOUT_RPATH = (
     "/bin/sh,-c,for word; do shift; case $word in -rpath|--rpath|-rpath=*|--rpath=*) "
     'word=-rpath-link${word#*-rpath};; esac; set -- "$@" "$word"; done; exec "$@",sh'
+)
+# Before glibc 2.34 these were libraries of their own. `-lgcc` comes before the host's libgcc_s.
+_PORTABLE = ("-lpthread", "-ldl", "-lrt", "-lgcc")
+# No other library may use this copy of libstdc++, nor replace a function that works with it.
+_OWN_LIBSTDCXX = (
+    "-static-libstdc++",
+    "-Wl,--exclude-libs,libstdc++.a",
+    "-Wl,-Bsymbolic-functions",
 )
 _EMBEDDED = """\
 .section .rodata
@@ -64,14 +73,21 @@ class Link(NamedTuple):
         libraries = _gather_libraries(task_dir)
         last = [f"-L{libraries}", "-lcudart"]
         if self.device_flags:
-            words = [*self.device_flags, "-Xcompiler=-fPIC", "-Llibraries", *files]
+            words = [*task_dir.toolchain.nvcc_flags, *self.device_flags, "-Xcompiler=-fPIC"]
+            words += "-Llibraries", *files
             task_dir.run(f'"$NVCC" -ccbin "$CXX" -dlink --keep {shlex.join(words)} -o device.o')
             files.append("device.o")
             last.insert(1, "-lcudadevrt")
         files += self._embed(task_dir)
         # Link without libcuda first. If the code calls the driver, link again with a stub of it.
         flags = [flag for flag in self.flags if flag != "-lcuda"]
-        image = _link(task_dir, files, flags, last)
+        own = self._own_libstdcxx() if task_dir.toolchain.is_portable else []
+        last += _PORTABLE if own else ()
+        image = _link(task_dir, files, flags, last + own)
+        if own and _calls_cxx(elf.read_library(image)):
+            image = _link(task_dir, files, flags, last)
+        else:
+            last += own
         if elf.read_library(image).rpath:  # conda's g++ adds its own folder to all that it links
             last = [*last, "-wrapper", _WITHOUT_RPATH]
             image = _link(task_dir, files, flags, last)
@@ -80,6 +96,11 @@ class Link(NamedTuple):
             task_dir.run('"$CXX" -x c -shared -fPIC -Wl,-soname,libcuda.so.1 driver.c -o driver.so')
             image = _link(task_dir, files, flags, [*last, f"{task_dir.folder}/driver.so"])
         return image
+
+    def _own_libstdcxx(self) -> list[str]:
+        """Return the flags that link libstdc++ in, without its debugging information if we may."""
+        has_debug_info = any(b".debug_info" in image for image in self.objects)
+        return [*_OWN_LIBSTDCXX, *([] if has_debug_info else ["-Wl,--strip-debug"])]
 
     def _embed(self, task_dir: TaskDir) -> Iterator[str]:
         """Yield an object file for each cubin, with the symbols of TVM_FFI_EMBED_CUBIN."""
@@ -92,6 +113,12 @@ class Link(NamedTuple):
             (task_dir.folder / f"{stem}.s").write_text(text)
             task_dir.run(f'"$CXX" -c {stem}.s -o {stem}.o')
             yield f"{stem}.o"
+
+
+def _calls_cxx(library: elf.Library) -> bool:
+    """Return True if it calls another library's C++ functions, and so must share a libstdc++."""
+    names = chain(library.unversioned, *library.taken.values())
+    return any(name.startswith("_Z") for name in names)
 
 
 def _gather_libraries(task_dir: TaskDir) -> Path:

@@ -101,7 +101,7 @@ def _nvcc_steps(unit: Unit, arguments: list[str], task_dir: TaskDir) -> list[str
     own = ["-cubin"] if unit.form == "cubin" else ["-c", "-Xcompiler=-fPIC"]
     if toolchain.takes_seed and not any("frandom-seed" in flag for flag in arguments):
         own.append(f"--frandom-seed={int(unit.seed[:7], 16)}")
-    words = shlex.join([*own, *arguments, stand_in, "-o", _OUTPUT])
+    words = shlex.join([*toolchain.nvcc_flags, *own, *arguments, stand_in, "-o", _OUTPUT])
     plan = task_dir.run(f'"$NVCC" --dryrun --keep -ccbin "$CXX" {words}')
     task_dir.log[-1] = re.sub(r"(?m)^#\$ .*\n", "", task_dir.log[-1])
     for name, folder in sorted(toolchain.headers.items(), key=lambda item: -len(item[1])):
@@ -144,7 +144,8 @@ def _search_flags(unit: Unit, task_dir: TaskDir) -> tuple[str, str, list[str]]:
     plain, system = unit.search
 
     def tools(*prefixes: str) -> list[str]:
-        return [f"tools/{name}" for name in toolchain.headers if name.startswith(prefixes)]
+        tops = (name.partition("/")[0] for name in toolchain.headers)
+        return [f"tools/{name}" for name in tops if name.startswith(prefixes)]
 
     toolkit, wheels = tools("cuda"), tools("wheel")
     if unit.form != "cubin":

@@ -26,6 +26,8 @@ class Observed(InputRecorder):
         libraries = toolchain.cxx.library_dirs if toolchain.cxx else ()
         toolkit = (*toolchain.headers.values(), *toolchain.library_dirs, *toolchain.program_dirs)
         self._toolkit = _prefixes(map(os.path.realpath, toolkit))
+        sysroot = [toolchain.cxx.sysroot] if toolchain.cxx and toolchain.cxx.sysroot else []
+        self._sysroot = _prefixes(sysroot)
         self._headers = _prefixes(map(os.path.normpath, toolchain.system_dirs))
         self._libraries = set(libraries)
         self._named = {os.path.normpath(path) for path in named_paths(flags) if path[0] == "/"}
@@ -69,7 +71,11 @@ class Observed(InputRecorder):
         if is_named and not _RUNTIME.fullmatch(name):
             return False
         is_linkers = real in self._libraries or _LINKERS_FOLDER.fullmatch(folder)
-        return bool(is_linkers) or path.startswith(self._headers)
+        return (
+            bool(is_linkers)
+            or path.startswith(self._headers)
+            or f"{real}/".startswith(self._sysroot)
+        )
 
     def _try_unsearched(self, folders: set[str]) -> None:
         """Record, in each of `folders`, every name that g++ looked up.

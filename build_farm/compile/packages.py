@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from kernelpkg.errors import FormatError
+from kernelpkg.errors import BuildError, FormatError
 from kernelpkg.host import facts
 from kernelpkg.host.libraries import read_library_file
 from kernelpkg.model import refs
@@ -37,6 +37,11 @@ def package_requirements(library: Library, read: Iterable[str], sources: Sources
             wanted -= set(other.defined)
     for path in _libraries_beside(read, sources) if wanted else ():
         if (other := _read(path)) and wanted.intersection(other.defined):
+            if other.cpu != library.cpu:
+                raise BuildError(
+                    f"it calls {path}, which is for {other.cpu} and not {library.cpu}",
+                    f"build it on a machine whose CPU is {library.cpu}",
+                )
             required |= _requirement(path, sources)
     required.pop(_OWN_RULE, None)
     return required

@@ -144,7 +144,7 @@ class TaskDir:
         self._prefix = f"{folder}/"
         self.links = _folders(roots, toolchain)
         for link, target in self.links.items():
-            (folder / link).parent.mkdir(exist_ok=True)
+            (folder / link).parent.mkdir(parents=True, exist_ok=True)
             (folder / link).symlink_to(target)
         if refs.OWN not in roots:
             (folder / "src").mkdir()

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from build_farm.patching.series import HunkResult
+from build_farm.toolchains.cross import cpu_of, is_cross
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.lookup import missing_symbols
@@ -11,7 +12,8 @@ from kernelpkg.errors import BuildError, KernelpkgError
 from kernelpkg.host.probe import host_of
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json, target_to_json
-from kernelpkg.model.host import Host, Target, why_not
+from kernelpkg.model.host import UNKNOWN, Host, Target, why_not
+from kernelpkg.model.platform import Platform
 from kernelpkg.sources.local import Sources
 
 CellState = Literal["planned", "built", "cached", "published", "skipped", "failed"]
@@ -24,15 +26,23 @@ class Cell(NamedTuple):
     target: Target
     toolchain: Toolchain | None = None
     host: Host | None = None
+    platform: Platform = Platform()  # what was asked of a library
 
     def __str__(self) -> str:
-        return f"{self.sources.manifest.name} {self.target}"
+        return f"{self.sources.manifest.name} {self.target} {self.platform}".strip()
+
+    @property
+    def cpu(self) -> str | None:
+        """The CPU that a library is built for. Other kinds have none."""
+        if self.sources.manifest.kind != "library":
+            return None
+        return self.toolchain.cpu if self.toolchain else cpu_of(self.platform)
 
     def why_unusable(self, bundle: Bundle) -> str | None:
         """Return why `bundle` cannot stand for this cell, or None.
 
         With no `host`, a library must suit the builder: this machine, with the toolchain's CPU
-        and tvm-ffi.
+        and tvm-ffi. For another CPU or glibc, this machine's system libraries do not count.
         """
         if self.host:
             reason = why_not(bundle.kind, bundle.target, bundle.requires, self.host)
@@ -40,8 +50,16 @@ class Cell(NamedTuple):
         if bundle.kind != "library" or not self.target.arch:
             return None
         known = {"cpu-flags": bundle.requires.get("cpu-flags")}  # another build would need them too
-        if self.toolchain:
-            known |= {"cpu": self.toolchain.cpu, "tvm-ffi": self.toolchain.tvm_ffi}
+        known["cpu"], toolchain = self.cpu, self.toolchain
+        if toolchain:
+            known["tvm-ffi"] = toolchain.tvm_ffi
+        if self.platform.glibc or is_cross(self.cpu):
+            is_portable = self.platform.glibc or (toolchain and toolchain.is_portable)
+            if is_portable and "glibcxx" in bundle.requires and "glibc" not in bundle.built_with:
+                return "needs the libstdc++ of the machine that built it"
+            of_gxx = toolchain.cxx.glibc if toolchain and toolchain.cxx else None
+            known["glibc"] = self.platform.glibc or of_gxx or UNKNOWN
+            known |= {"glibcxx": UNKNOWN, "cxxabi": UNKNOWN}
         return why_not(
             bundle.kind, Target(), bundle.requires, host_of(self.target.arch, known=known)
         )
@@ -49,7 +67,8 @@ class Cell(NamedTuple):
     def result(self, state: CellState, reason: str = "") -> "CellResult":
         manifest = self.sources.manifest
         compiler = self.toolchain and str(self.toolchain)
-        return CellResult(manifest.name, manifest.version, self.target, state, reason, compiler)
+        result = CellResult(manifest.name, manifest.version, self.target, state, reason, compiler)
+        return result._replace(cpu=self.cpu, platform=self.platform)
 
     def failed(self, error: KernelpkgError) -> "CellResult":
         return self.result("failed").with_error(error)
@@ -70,10 +89,16 @@ class CellResult(NamedTuple):
     units: int = 0
     compiled: int = 0
     hunks: tuple[HunkResult, ...] = ()
+    cpu: str | None = None
+    platform: Platform = Platform()
+
+    @property
+    def built_for(self) -> str:
+        return f"{self.target} {self.platform}".strip()
 
     def with_error(self, error: KernelpkgError) -> "CellResult":
         """Return a copy with `error` as its reason, and also as its error if it failed."""
-        named = BuildError(f"{self.name} {self.target}: {error.message}", error.hint)
+        named = BuildError(f"{self.name} {self.built_for}: {error.message}", error.hint)
         reason = error.message.partition("\n")[0]
         return self._replace(reason=reason, error=named if self.state == "failed" else None)
 
@@ -82,6 +107,7 @@ class CellResult(NamedTuple):
             "name": self.name,
             "version": self.version,
             "target": target_to_json(self.target),
+            "cpu": self.cpu,
             "state": self.state,
             "reason": self.reason or None,
             "compiler": self.compiler,

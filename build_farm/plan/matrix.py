@@ -7,10 +7,13 @@ from typing import NamedTuple
 from build_farm.compile import targets
 from build_farm.compile.targets import UnsupportedArchError
 from build_farm.plan.cell import Cell, CellResult, CellState, Destination
+from build_farm.plan.foreign import check_links
+from build_farm.toolchains.cross import is_cross
 from build_farm.toolchains.toolchain import Need, Toolchain, choose, first_release, why_not
 from kernelpkg.errors import BuildError, InputError, KernelpkgError
 from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.host import Host, Target
+from kernelpkg.model.platform import Platform
 from kernelpkg.sources.find import Spec
 from kernelpkg.sources.local import Sources
 
@@ -30,6 +33,7 @@ class Matrix(NamedTuple):
     shard: Shard
     label: str | None
     default_cuda: Cuda | None
+    platform: Platform = Platform()
 
 
 class _Slot(NamedTuple):
@@ -118,7 +122,10 @@ def _cell(
         arch = targets.resolve_arch(sources.manifest, _asked(sources, slot))
     # If no release was asked for, take one that suits this machine or KERNELPKG_CUDA.
     host = None if slot.cuda else slot.host or Host(arch, matrix.default_cuda)
-    need = Need(sources.manifest.kind if sources else "library", arch, slot.cuda, host)
+    kind = sources.manifest.kind if sources else "library"
+    platform = matrix.platform if kind == "library" else Platform()
+    need = Need(kind, arch, slot.cuda, host, platform)
+    toolchains = [toolchain for toolchain in toolchains if toolchain.platform == platform]
     toolchain = no_toolchain = None
     try:
         toolchain = choose(toolchains, need)
@@ -130,11 +137,12 @@ def _cell(
         no_toolchain = error
     cuda = toolchain.cuda if toolchain else slot.cuda
     if sources is None:
-        sources = _generate(slot.spec, arch, cuda)
+        sources = _generate(slot.spec, arch, cuda, toolchain.cpu if toolchain else platform.cpu)
         arch = targets.resolve_arch(sources.manifest, _asked(sources, slot))
         if toolchain:
             toolchain = choose(toolchains, need._replace(arch=arch, cuda=cuda))
-    return Cell(_labelled(sources, matrix.label), Target(arch, cuda), toolchain), no_toolchain
+    sources = _labelled(sources, matrix.label)
+    return Cell(sources, Target(arch, cuda), toolchain, platform=platform), no_toolchain
 
 
 def _asked(sources: Sources, slot: _Slot) -> Arch:
@@ -142,9 +150,9 @@ def _asked(sources: Sources, slot: _Slot) -> Arch:
     return targets.arch_for(sources.manifest, slot.arch) if slot.host else slot.arch
 
 
-def _generate(spec: Spec, arch: Arch, cuda: Cuda | None) -> Sources:
+def _generate(spec: Spec, arch: Arch, cuda: Cuda | None, cpu: str | None) -> Sources:
     try:
-        sources = spec.at(arch, cuda).sources
+        sources = spec.at(arch, cuda, cpu).sources
     except InputError as error:
         raise UnsupportedArchError(error.message, error.hint) from None
     assert sources
@@ -168,7 +176,12 @@ def _reason_to_skip(slot: _Slot, need: Need, toolchains: Sequence[Toolchain]) ->
 
 def _decide(cell: Cell, error: BuildError | None, destination: Destination) -> Cell | CellResult:
     try:
-        return destination.find(cell) or (cell.failed(error) if error else cell)
+        if found := destination.find(cell):
+            return found
+        if cell.cpu and is_cross(cell.cpu) and cell.toolchain and cell.toolchain.cxx:
+            supplied = *cell.toolchain.library_dirs, *cell.toolchain.cxx.library_dirs
+            check_links(cell.sources, cell.cpu, supplied)
+        return cell.failed(error) if error else cell
     except KernelpkgError as refusal:
         return cell.failed(refusal)
 

@@ -32,6 +32,7 @@ from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError, HostError, InputError, KernelpkgError
 from kernelpkg.files import unique_name
 from kernelpkg.model import codec
+from kernelpkg.model.platform import Platform
 from kernelpkg.model.refs import Roots
 from kernelpkg.settings import Settings
 from kernelpkg.sources.hashing import hash_source
@@ -68,12 +69,12 @@ class _SharedTree:
 
 
 class RayNode:
-    def __init__(self, about: dict[str, Any], shared: _SharedTree) -> None:
+    def __init__(self, about: dict[str, Any], shared: _SharedTree, platform: Platform) -> None:
         self.name = f"{about['NodeManagerHostname']} ({about['NodeID'][:8]})"
         self._offered = about["Resources"]
         self._here = NodeAffinitySchedulingStrategy(about["NodeID"], soft=False)
         self._agent = _NodeAgent.options(scheduling_strategy=self._here).remote()
-        self._opening = self._agent.open.remote()
+        self._opening = self._agent.open.remote(platform)
         self._shared = shared
         self._mirrored = EMPTY
         self._sent: set[str] = set()
@@ -154,13 +155,15 @@ class RayNode:
 
 
 @contextmanager
-def cluster_nodes(address: str, jobs: int | None, settings: Settings) -> Iterator[list[RayNode]]:
+def cluster_nodes(
+    address: str, jobs: int | None, settings: Settings, platform: Platform
+) -> Iterator[list[RayNode]]:
     """Connect to Ray, and yield the nodes that can build, those with the most CPUs first."""
     _check_reachable(address, settings)
     with _connected(address):
         with_cpus = (n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1)
         nodes, shared = [], _SharedTree(Cache(settings))
-        for node in [RayNode(about, shared) for about in with_cpus]:
+        for node in [RayNode(about, shared, platform) for about in with_cpus]:
             if reason := node.join(jobs):
                 log.warn(f"the node {node.name} is not used: {reason}")
             else:

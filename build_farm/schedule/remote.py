@@ -10,11 +10,12 @@ import zstandard
 import kernelpkg
 from build_farm.compile.tree import Tree
 from build_farm.schedule.resources import Resources, available
-from build_farm.toolchains.find import find_toolchains
+from build_farm.toolchains.find import toolchains_for_build
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import build_scratch
 from kernelpkg.files import writing_to
+from kernelpkg.model.platform import Platform
 from kernelpkg.model.refs import Roots
 from kernelpkg.settings import load_settings
 
@@ -26,11 +27,16 @@ class NodeAgent:
         self._stack = ExitStack()
         atexit.register(self.close)
 
-    def open(self) -> tuple[str, list[Toolchain], Resources, Path]:
+    def open(self, platform: Platform) -> tuple[str, list[Toolchain], Resources, Path]:
         """Return the node's kernelpkg release, toolchains, resources and working folder."""
         cache = Cache(load_settings())
         self._folder = self._stack.enter_context(build_scratch(cache))
-        return kernelpkg.__version__, find_toolchains(cache), available(), self._folder
+        return (
+            kernelpkg.__version__,
+            toolchains_for_build(cache, platform),
+            available(),
+            self._folder,
+        )
 
     def create_copy(
         self, name: str, tree: Tree, digests: Mapping[str, str], new: Mapping[str, bytes]

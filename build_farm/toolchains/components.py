@@ -37,9 +37,14 @@ _OTHERS = {
 }
 
 
-def how_to_get(name: str, cuda: Cuda) -> str | None:
+def how_to_get(name: str, cuda: Cuda, other_cpu: str | None = None) -> str | None:
     """Return a hint on how to install a missing header, or a library named as for `-l`."""
+    install = f"kernelpkg toolchain install {cuda} --cpu={other_cpu}"
+    if other_cpu and name.startswith("cudart"):
+        return f"run `{install}`"
     for component in COMPONENTS:
+        if name.startswith(component.prefixes) and other_cpu:
+            return f"run `{install} --with {component.extra}`"
         if name.startswith(component.prefixes):
             return (
                 f"run `pip install 'cuda-toolkit[{component.extra}]=={cuda}.*'`, "

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from build_farm.toolchains import cross
 from build_farm.toolchains.components import COMPONENTS
+from build_farm.toolchains.cross import INSTALLED
 from build_farm.toolchains.inspect import Inspector
 from build_farm.toolchains.toolchain import Need, Toolchain, choose, why_not
 from kernelpkg import log
@@ -17,26 +19,30 @@ from kernelpkg.errors import HostError
 from kernelpkg.host import facts, toolkits
 from kernelpkg.host.toolkits import newest_first
 from kernelpkg.model.host import Host
+from kernelpkg.model.platform import DEFAULT_PLATFORM, Platform
 
-INSTALLED = "toolchains"  # the folder of a cache layer that `toolchain install` fills
 
+def find_toolchains(cache: Cache, platform: Platform = DEFAULT_PLATFORM) -> list[Toolchain]:
+    """Return every compiler on this machine, usable or not, in the order of search.
 
-def find_toolchains(cache: Cache) -> list[Toolchain]:
-    """Return every compiler on this machine, usable or not, in the order of search."""
+    With a `platform`, each nvcc is paired with a g++ for it, and NVRTC is left out.
+    """
     cache_dir = None
     with suppress(HostError):
         cache_dir = cache.writable / "units" / "compilers"
     inspector = Inspector(cache_dir)
+    installed = cross.installed_compilers(cache, platform)
     found: dict[str, Toolchain] = {}
     for origin, home in _homes(cache):
         nvcc = home if origin == "PATH" else f"{home}/bin/nvcc"
         if os.path.exists(nvcc):
-            toolchain = inspector.nvcc(nvcc, origin)
+            toolchain = inspector.nvcc(nvcc, origin, platform, installed)
             parts = toolchain.environment.get("CICC_PATH", nvcc)  # a wrapper shares its cicc
             found.setdefault(os.path.realpath(nvcc if toolchain.problem else parts), toolchain)
         elif origin == "CUDA_HOME" and not _nvrtc_in(home):
-            found[home] = Toolchain("nvcc", nvcc, origin, problem="there is no such file")
-        for library in _nvrtc_in(home):
+            problem = "there is no such file"
+            found[home] = Toolchain("nvcc", nvcc, origin, problem=problem, platform=platform)
+        for library in () if platform else _nvrtc_in(home):
             if (real := os.path.realpath(library)) not in found:
                 found[real] = inspector.nvrtc(library, origin, _headers_beside(library))
     if any(toolchain.refuses_cxx for toolchain in found.values()):
@@ -45,7 +51,12 @@ def find_toolchains(cache: Cache) -> list[Toolchain]:
             for k, t in found.items()
             if t.compiler == "nvrtc"
         }
-    return [t if t.problem else _with_python_packages(t) for t in found.values()]
+    return [t if t.problem else _for_cpu(_with_python_packages(t), cache) for t in found.values()]
+
+
+def toolchains_for_build(cache: Cache, platform: Platform) -> list[Toolchain]:
+    """Return the compilers for cubins, which suit any platform, and those for its libraries."""
+    return find_toolchains(cache) + (find_toolchains(cache, platform) if platform else [])
 
 
 def warn_if_passed_over(toolchains: Iterable[Toolchain]) -> None:
@@ -55,9 +66,15 @@ def warn_if_passed_over(toolchains: Iterable[Toolchain]) -> None:
             log.warn_once(f"CUDA_HOME's {toolchain.path} is not used: {toolchain.problem}")
 
 
-def survey(cache: Cache, host: Host | None = None) -> list[tuple[Toolchain, str | None]]:
-    """Return each compiler, and why it would not build a cubin for `host` (None if it would)."""
-    toolchains, need = find_toolchains(cache), Need(arch=host.arch if host else None, host=host)
+def survey(
+    cache: Cache, host: Host | None = None, platform: Platform = DEFAULT_PLATFORM
+) -> list[tuple[Toolchain, str | None]]:
+    """Return each compiler, and why it would not build a cubin for `host` (None if it would).
+
+    With a `platform`, the question is a library for that.
+    """
+    toolchains = find_toolchains(cache, platform)
+    need = Need("library" if platform else "cubin", host and host.arch, None, host, platform)
     usable = [toolchain for toolchain in toolchains if not why_not(toolchain, need)]
     chosen = choose(usable, need) if usable else None
     preferred = chosen and f"{chosen} ({chosen.origin}) is preferred"
@@ -95,6 +112,16 @@ def _headers_beside(library: str) -> list[str]:
     return [f"{top}/include", f"{top}/include/cccl"]
 
 
+def _for_cpu(toolchain: Toolchain, cache: Cache) -> Toolchain:
+    """Give a cross compiler its own CPU's CUDA libraries, in place of this machine's."""
+    if not cross.is_cross(cpu := toolchain.cpu):
+        return toolchain
+    folders = cross.library_dirs(cache, cpu, toolchain.cuda, toolchain.library_dirs)
+    if toolchain.platform and not cross.has_runtime(folders):
+        return toolchain._replace(problem=f"it has no CUDA runtime for {cpu}")
+    return toolchain._replace(library_dirs=tuple(folders))
+
+
 def _with_python_packages(toolchain: Toolchain) -> Toolchain:
     """Add the headers and libraries of NVIDIA's optional wheels, tvm-ffi and Python itself."""
     headers = dict(toolchain.headers)
@@ -114,6 +141,8 @@ def _with_python_packages(toolchain: Toolchain) -> Toolchain:
             if not os.path.isdir(f"{package}/include/dlpack"):
                 headers["dlpack"] = f"{package}/3rdparty/dlpack/include"
         headers["python"] = sysconfig.get_path("include")
+        if toolchain.cxx and (toolchain.cxx.sysroot or cross.is_cross(toolchain.cxx.cpu)):
+            headers |= cross.python_config(headers["python"], toolchain.cxx.cpu)
     toolchain = toolchain._replace(headers=headers, environment=dict(toolchain.environment))
     return toolchain._replace(
         library_dirs=tuple(dict.fromkeys(filter(os.path.isdir, libraries))),

@@ -12,14 +12,16 @@ from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 
-from build_farm.toolchains import observer
+from build_farm.toolchains import cross, observer
 from build_farm.toolchains.toolchain import HostCompiler, Toolchain
 from kernelpkg.cache.scratch import temporary_folder
 from kernelpkg.errors import FormatError, HostError
 from kernelpkg.files import list_folder, make_folder, unique_name, write_atomically, writing_to
 from kernelpkg.model import codec, elf
 from kernelpkg.model.arch import Arch, parse_arch
+from kernelpkg.model.host import version_tuple
 from kernelpkg.model.limits import MIB
+from kernelpkg.model.platform import DEFAULT_PLATFORM, Platform
 from kernelpkg.sources.hashing import hash_source, stamp_of
 
 NVRTC_SCRIPT = str(Path(__file__).parents[1] / "compile" / "nvrtc_process.py")
@@ -49,12 +51,19 @@ class Inspector:
         self._cache_dir = cache_dir
         self._outputs: dict[str, str] = {}
 
-    def nvcc(self, path: str, origin: str) -> Toolchain:
-        found = Toolchain("nvcc", path, origin)
+    def nvcc(
+        self,
+        path: str,
+        origin: str,
+        platform: Platform = DEFAULT_PLATFORM,
+        installed: Sequence[str] = (),
+    ) -> Toolchain:
+        """Describe an nvcc with a g++ for `platform`. Those in `installed` come before PATH's."""
+        found = Toolchain("nvcc", path, origin, platform=platform)
         try:
             version = _match(r", V(\d\d\.\d+\.\d+)", self._query([path, "--version"]), path)
             found = found._replace(version=version)
-            return self._with_host_compiler(found)
+            return self._with_host_compiler(found, installed)
         except HostError as error:
             return found._replace(problem=error.message)
 
@@ -68,17 +77,26 @@ class Inspector:
         headers = _named(filter(os.path.isdir, include_dirs))
         return Toolchain("nvrtc", path, origin, version, archs=_archs(output), headers=headers)
 
-    def _with_host_compiler(self, found: Toolchain) -> Toolchain:
-        """Add the first g++ that the toolkit's headers accept."""
+    def _with_host_compiler(self, found: Toolchain, installed: Sequence[str]) -> Toolchain:
+        """Add the first g++ that suits the platform, and that the toolkit's headers accept."""
         named = _LAUNCHER.sub("", os.environ.get("CXX", "").strip())
-        problem = "there is no such program" if named else "it needs g++, and none is on PATH"
-        for path in _on_path([named] if named else _GXX_NAMES):
+        platform = found.platform
+        prefix = f"{platform.cpu}-linux-gnu-" if cross.is_cross(platform.cpu) else ""
+        names = *installed, *(prefix + name for name in _GXX_NAMES)
+        problem = f"it needs {prefix}g++, and none is on PATH"
+        if named:
+            names, problem = (named,), "there is no such program"
+        for path in _on_path(names):
             try:
                 cxx = self._host_compiler(path)
             except HostError as error:
                 problem = f"it needs g++, and {error.message}"
                 continue
-            toolchain = self._with_parts(found, cxx)
+            if unsuited := _why_unsuited(cxx, platform):
+                problem = unsuited
+                continue
+            is_portable = bool(platform.glibc) or path in installed
+            toolchain = self._with_parts(found._replace(is_portable=is_portable), cxx)
             newest = _defined(toolchain, "crt/host_config.h", r"#if __GNUC__ > (\d+)")
             if newest is None or int(cxx.version.partition(".")[0]) <= int(newest):
                 if mismatch := self._mismatch(toolchain):
@@ -131,9 +149,14 @@ class Inspector:
             here = _match(r"#\$ _HERE_=(.*)", output, found.path)
             return [cxx.path, f"{here}/nvcc", f"{here}/nvcc.profile"]
 
-        command = [found.path, "--dryrun", "-ccbin", cxx.path, "-E", "-x", "cu", os.devnull]
-        output = self._query(command, real_nvcc)
-        plan = dict(re.findall(r"^#\$ (\w+)=(.*)", output, re.M))
+        def dry_run(*flags: str) -> tuple[str, dict[str, str]]:
+            command = [found.path, *flags, "--dryrun", "-ccbin", cxx.path, "-E", "-x", "cu"]
+            output = self._query([*command, os.devnull], real_nvcc)
+            return output, dict(re.findall(r"^#\$ (\w+)=(.*)", output, re.M))
+
+        output, plan = dry_run()
+        if flags := _target_flags(plan, cxx.cpu):
+            output, plan = dry_run(*flags)
         version = re.findall(r"-D__CUDACC_VER_(?:MAJOR|MINOR|BUILD)__=(\d+)", output)[:3]
         usage = self._query([f"{plan['_HERE_']}/nvcc", "--help"])
         includes = _folders(plan, "INCLUDES") + _folders(plan, "SYSTEM_INCLUDES")
@@ -143,6 +166,7 @@ class Inspector:
             version=".".join(version) or found.version,
             archs=_archs(usage),
             cxx=cxx,
+            nvcc_flags=flags,
             headers=_named(includes),
             library_dirs=(*libraries, *(folder.removesuffix("64") for folder in libraries)),
             program_dirs=tuple(plan[name] for name in _PROGRAM_FOLDERS if name in plan),
@@ -186,13 +210,18 @@ class Inspector:
             r"^(?:Target:|Configured with:|gcc version|COLLECT_GCC_OPT).*", output, re.M
         )
         cpu = _match(r"(?m)^Target: (\w+)", output, path)
+        include_dirs = tuple(map(str.strip, includes.splitlines()))
+        glibc = _glibc_of(include_dirs)
+        sysroot = re.search(r' -isysroot (?:"(.+?)"|(\S+))', output)
         return HostCompiler(
             path,
             version[1],
-            tuple(map(str.strip, includes.splitlines())),
+            include_dirs,
             tuple(map(os.path.realpath, libraries.split(":"))),
             cpu.replace("powerpc", "ppc"),  # as `uname -m` spells it
-            codec.digest_of([built, hash_source(path)]),
+            codec.digest_of([built, hash_source(path), glibc]),
+            glibc,
+            os.path.realpath(sysroot[1] or sysroot[2]) if sysroot else None,
         )
 
     def _query(
@@ -244,6 +273,38 @@ def _run(command: Sequence[str], **variables: str) -> str:
         last = output.strip().rpartition("\n")[2] or f"exit status {status}"
         raise HostError(f"{command[0]} fails: {last}")
     return output
+
+
+def _why_unsuited(cxx: HostCompiler, platform: Platform) -> str | None:
+    if platform and cxx.cpu != cross.cpu_of(platform):
+        return f"{cxx.path} compiles for {cxx.cpu}"
+    if platform.glibc and not cxx.glibc:
+        return f"{cxx.path} has no glibc"
+    if platform.glibc and version_tuple(cxx.glibc or "") > version_tuple(platform.glibc):
+        return f"{cxx.path} compiles for glibc {cxx.glibc}"
+    return None
+
+
+def _glibc_of(include_dirs: Iterable[str]) -> str | None:
+    for folder in include_dirs:
+        with suppress(OSError):
+            text = Path(folder, "features.h").read_text(errors="replace")
+            if minor := re.search(r"#\s*define\s+__GLIBC_MINOR__\s+(\d+)", text):
+                return f"2.{minor[1]}"
+    return None
+
+
+def _target_flags(plan: Mapping[str, str], cpu: str) -> tuple[str, ...]:
+    """Return flags that send nvcc to a folder of `targets` that exists, if its own choice does not.
+
+    CUDA's headers are the same for every CPU, so this machine's will do.
+    """
+    top = f"{plan['_HERE_']}/.."
+    if not cross.is_cross(cpu) or os.path.isdir(f"{top}/{plan.get('_TARGET_DIR_', '')}/include"):
+        return ()
+    names = (f"{name}-linux" for name in (cpu.replace("aarch64", "sbsa"), "x86_64", "sbsa"))
+    present = [name for name in names if os.path.isdir(f"{top}/targets/{name}/include")]
+    return ("--target-directory", present[0]) if present else ()
 
 
 def _on_path(names: Iterable[str]) -> Iterable[str]:

@@ -10,6 +10,7 @@ from kernelpkg.model import codec
 from kernelpkg.model.arch import Arch, Cuda, parse_cuda
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host, why_not_cuda
+from kernelpkg.model.platform import Platform
 
 # Only for messages. Each compiler is asked which archs it supports.
 _FIRST_RELEASE = {(9, 0): "12.0", (10, 0): "12.8", (10, 1): "12.8", (12, 0): "12.8"}
@@ -26,6 +27,8 @@ class HostCompiler(NamedTuple):
     library_dirs: tuple[str, ...]
     cpu: str  # that it compiles for
     fingerprint: str  # differs between two builds or wrappers of one version
+    glibc: str | None = None  # the release of its headers and libraries
+    sysroot: str | None = None
 
 
 class Toolchain(NamedTuple):
@@ -53,6 +56,9 @@ class Toolchain(NamedTuple):
     device_mark: str = ""  # of cicc and ptxas
     ptxas: str = ""  # its whole version
     observer: bytes = b""  # `observer.c`, compiled for this machine
+    nvcc_flags: tuple[str, ...] = ()  # what nvcc needs to work with this g++
+    platform: Platform = Platform()  # that it was looked for with
+    is_portable: bool = False  # its libraries must not need its own libstdc++ on the host
 
     def __str__(self) -> str:
         return f"{self.compiler} {self.version}".strip()
@@ -64,7 +70,11 @@ class Toolchain(NamedTuple):
     @property
     def versions(self) -> Json:
         """The compilers' versions, as a bundle records them."""
-        return {self.compiler: self.version} | ({"g++": self.cxx.version} if self.cxx else {})
+        found: Json = {self.compiler: self.version}
+        if self.cxx:
+            found["g++"] = self.cxx.version
+            found |= {"glibc": self.cxx.glibc} if self.is_portable else {}
+        return found
 
     @property
     def compilers_id(self) -> str:
@@ -93,6 +103,7 @@ class Need(NamedTuple):
     arch: Arch | None = None
     cuda: Cuda | None = None
     host: Host | None = None
+    platform: Platform = Platform()
 
 
 def why_not(toolchain: Toolchain, need: Need) -> str | None:
@@ -119,6 +130,10 @@ def choose(toolchains: Sequence[Toolchain], need: Need) -> Toolchain:
     raise _none_fits(toolchains, need)
 
 
+def install_command(cuda: Cuda, platform: Platform) -> str:
+    return " ".join(["kernelpkg toolchain install", str(cuda), *platform.flags])
+
+
 def first_release(arch: Arch) -> Cuda | None:
     if arch.capability not in _FIRST_RELEASE:
         return None
@@ -129,20 +144,25 @@ def first_release(arch: Arch) -> Cuda | None:
 def _none_fits(toolchains: Sequence[Toolchain], need: Need) -> BuildError:
     wanted = f"no CUDA {need.cuda} compiler" if need.cuda else "no CUDA compiler"
     message = f"{wanted} can build a {need.kind} for {need.host or need.arch}"
+    if platform := need.platform:
+        message += f" on {platform}"
     first = first_release(need.arch) if need.arch else None
     too_old = first and any(not t.problem and t.cuda < first for t in toolchains)
     if first and (need.cuda < first if need.cuda else too_old):
         message += f"; {need.arch} needs CUDA {first} or newer"
     reasons = [f"\n  {t} at {t.path}: {why_not(t, need)}" for t in toolchains]
     advised = _advised(need, first, toolchains)
-    hint = f"run `kernelpkg toolchain install {advised}`"
+    hint = f"run `{install_command(advised, platform)}`"
     for present in (t for t in toolchains if not t.problem and t.cuda == advised):
         if need.arch and need.arch not in present.archs:
             known = " ".join(map(str, sorted(present.archs)))
             hint = f"check the arch: CUDA {advised} supports {known}"
     if any(t.refuses_cxx for t in toolchains):
-        hint = "set CXX to the path of a g++ that nvcc supports, or unset it"
+        suited = f" for {platform}" if platform else ""
+        hint = f"set CXX to the path of a g++{suited} that nvcc supports, or unset it"
         return BuildError(message + "".join(reasons), hint)
+    if platform:
+        return BuildError(message + ("".join(reasons) or ": none was found"), hint)
     if any(t.lacks_gxx for t in toolchains):
         hint = f"install a g++ that nvcc supports, or {hint}"
     return BuildError(
@@ -153,7 +173,8 @@ def _none_fits(toolchains: Sequence[Toolchain], need: Need) -> BuildError:
 def _advised(need: Need, first: Cuda | None, toolchains: Iterable[Toolchain]) -> Cuda:
     host = need.host
     ceiling = host and (host.cuda or host.driver_cuda)
-    release = need.cuda or (host and host.cuda) or _USUAL
+    present = (t.cuda for t in toolchains if t.platform and t.version)  # it lacks only a part
+    release = need.cuda or (host and host.cuda) or next(present, _USUAL)
     if not need.cuda and host and why_not_cuda(need.kind, release, host):
         release = min(ceiling or _LAST_OF_12, _LAST_OF_12)
     oldest = [min(t.archs) for t in toolchains if t.archs and t.cuda >= release]

@@ -14,6 +14,7 @@ from kernelpkg.cli.output import finish, print_table
 from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.arch import parse_archs, parse_cudas, ptx_error
 from kernelpkg.model.names import check_version
+from kernelpkg.model.platform import Platform
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import find_all
 from kernelpkg.sources.recorded import check_recorded
@@ -38,6 +39,8 @@ def _shard(_ctx: click.Context, _param: click.Parameter, text: str) -> Shard:
     metavar="VERSION",
     help="A CUDA release to build with. Repeatable.",
 )
+@options.cpu
+@options.glibc
 @click.option("--publish", metavar="REGISTRY", help="Put the bundles here, and not in the cache.")
 @options.key
 @click.option("--label", metavar="VERSION", help="Use this version in place of each manifest's.")
@@ -68,6 +71,8 @@ def command(
     modules: tuple[str, ...],
     arch: tuple[str, ...],
     cuda: tuple[str, ...],
+    cpu: str | None,
+    glibc: str | None,
     publish: str | None,
     keys: tuple[str, ...],
     label: str | None,
@@ -78,7 +83,7 @@ def command(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Compile modules for any GPU archs and CUDA releases.
+    """Compile modules for any GPU archs, CUDA releases and CPU.
 
     No GPU is needed. The archs are those given here, or else the manifest's, or else this
     machine's. With no MODULE, the built-in modules are built.
@@ -87,6 +92,7 @@ def command(
     Example:
       kernelpkg build examples/scale
       kernelpkg build topk --arch 9.0a,10.0f --cuda 13.0 --publish ./registry
+      kernelpkg build examples/saxpy --arch 10.0 --cpu aarch64 --glibc 2.28
     """
     if publish == "" or (keys and not publish):
         raise click.UsageError("--publish needs a registry, and --key needs --publish")
@@ -104,6 +110,7 @@ def command(
         shard,
         None if label is None else check_version(label),
         settings.cuda,
+        Platform(cpu, glibc),
     )
     results = build(matrix, BuildOptions(publish, keys, jobs, ray, trace, dry_run), settings)
     if not as_json:
@@ -115,7 +122,7 @@ def command(
 def _print(results: Sequence[CellResult]) -> None:
     print_table(
         ("module", "version", "target", "compiler", "state", "detail"),
-        ((r.name, r.version, r.target, r.compiler, r.state, r.reason) for r in results),
+        ((r.name, r.version, r.built_for, r.compiler, r.state, r.reason) for r in results),
     )
     for line in dict.fromkeys(f"{r.name}: {hunk}" for r in results for hunk in r.hunks):
         click.echo(plain(line))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from kernelpkg.model.platform import parse_cpu, parse_glibc
 from kernelpkg.sources.find import builtin_names
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,6 +47,42 @@ cuda = click.option(
 )
 lock = click.option(
     "--lock", metavar="FILE", type=click.Path(), help="Use only the bundles in this lock file."
+)
+
+
+def _one(parse: Callable[[str], str]) -> Callable[..., str | None]:
+    """Return a callback that parses an option, and refuses a second value for it."""
+
+    def callback(_ctx: click.Context, param: click.Parameter, texts: Many) -> str | None:
+        if len(values := _each(parse, texts)) > 1:
+            raise click.UsageError(f"--{param.name} takes one value; run the command for each")
+        return values[0] if values else None
+
+    return callback
+
+
+def _each(parse: Callable[[str], str], texts: Many) -> Many:
+    return tuple(dict.fromkeys(parse(item) for text in texts for item in text.split(",")))
+
+
+cpu = repeatable(
+    "--cpu",
+    metavar="CPU",
+    callback=_one(parse_cpu),
+    help="For this CPU, x86_64 or aarch64, in place of this machine's.",
+)
+only_cpus = repeatable(
+    "--cpu",
+    "cpus",
+    metavar="CPU",
+    callback=lambda _ctx, _param, texts: _each(parse_cpu, texts),
+    help="Only for this CPU, x86_64 or aarch64. Repeatable.",
+)
+glibc = repeatable(
+    "--glibc",
+    metavar="VERSION",
+    callback=_one(parse_glibc),
+    help="For systems with a glibc as old as this, such as 2.28.",
 )
 
 

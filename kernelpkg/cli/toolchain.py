@@ -6,12 +6,13 @@ import click
 
 from build_farm.toolchains.components import COMPONENTS
 from build_farm.toolchains.find import survey
-from build_farm.toolchains.install import install_toolkit
+from build_farm.toolchains.install import install_for_platform, install_toolkit
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, print_table
 from kernelpkg.model.arch import parse_cuda
+from kernelpkg.model.platform import Platform
 from kernelpkg.settings import load_settings
 
 
@@ -27,15 +28,17 @@ def command() -> None:
 
 
 @command.command("list")
+@options.cpu
+@options.glibc
 @options.as_json
-def list_command(as_json: bool) -> None:
+def list_command(cpu: str | None, glibc: str | None, as_json: bool) -> None:
     """Show each compiler, and why it is or is not the default.
 
     \b
     Example:
       kernelpkg toolchain list --json
     """
-    found = survey(Cache(load_settings()))
+    found = survey(Cache(load_settings()), platform=Platform(cpu, glibc))
     _report([(toolchain, reason or "the default") for toolchain, reason in found], as_json)
     if not found:
         click.echo("hint: `kernelpkg toolchain install 13.0` installs a compiler", err=True)
@@ -51,18 +54,28 @@ def list_command(as_json: bool) -> None:
     metavar="LIBRARY",
     help="Add an optional library, such as curand or cublas. Repeatable.",
 )
+@options.cpu
+@options.glibc
 @options.as_json
-def install_command(version: str, extras: tuple[str, ...], as_json: bool) -> None:
+def install_command(
+    version: str, extras: tuple[str, ...], cpu: str | None, glibc: str | None, as_json: bool
+) -> None:
     """Install nvcc and NVRTC into the cache.
 
-    CUDA 13 and later come from NVIDIA's wheels, and CUDA 12 from conda-forge.
+    CUDA 13 and later come from NVIDIA's wheels, and CUDA 12 from conda-forge. With --cpu or
+    --glibc, it installs what `build` lacks for them: a g++, and that CPU's CUDA libraries.
 
     \b
     Example:
       kernelpkg toolchain install 12.8 --with curand
+      kernelpkg toolchain install 13.0 --cpu aarch64 --glibc 2.28
     """
     settings = load_settings()
-    installed = install_toolkit(parse_cuda(version), extras, Cache(settings), settings)
+    cuda, cache = parse_cuda(version), Cache(settings)
+    if platform := Platform(cpu, glibc):
+        installed = install_for_platform(cuda, extras, platform, cache, settings)
+    else:
+        installed = install_toolkit(cuda, extras, cache, settings)
     _report([(toolchain, toolchain.problem or "installed") for toolchain in installed], as_json)
 
 

@@ -10,7 +10,8 @@ from itertools import chain
 from kernelpkg.errors import FormatError
 from kernelpkg.files import list_folder
 from kernelpkg.host import facts, toolkits
-from kernelpkg.model.elf import Library, read_library
+from kernelpkg.model.elf import Library, cpu_of, read_library
+from kernelpkg.model.limits import MIB
 
 
 def read_library_file(path: str) -> Library:
@@ -19,6 +20,17 @@ def read_library_file(path: str) -> Library:
             raise FormatError(f"{path} is empty")
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
             return read_library(image)
+
+
+def cpu_of_file(path: str) -> str | None:
+    """Return the CPU of a library, an archive or an object file, or None for any other file."""
+    try:
+        with open(path, "rb") as file:
+            start = file.read(MIB)
+    except OSError:
+        return None
+    is_archive = start.startswith(b"!<arch>\n")
+    return cpu_of(start[start.find(b"\x7fELF") :] if is_archive else start)
 
 
 def wheel_folders() -> Iterator[str]:

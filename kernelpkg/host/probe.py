@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kernelpkg.errors import HostError
 from kernelpkg.host import facts
 from kernelpkg.model.arch import Arch, Cuda
-from kernelpkg.model.host import Host
+from kernelpkg.model.host import UNKNOWN, Host
 from kernelpkg.settings import Settings
 
 _DECLARE = "declare the GPU with KERNELPKG_ARCH or --arch, as in KERNELPKG_ARCH=9.0"
@@ -61,6 +61,15 @@ def host_of(
     return Host(
         arch, cuda, driver, driver_cuda, lambda n: given[n] if n in given else facts.lookup(n)
     )
+
+
+def with_cpu(host: Host, cpu: str | None) -> Host:
+    """Return `host` as a machine with another CPU. It keeps this Python's packages."""
+    if cpu in (None, host.fact("cpu")):
+        return host
+    known: dict[str, str | None] = {"cpu": cpu, "cpu-features": None}
+    known |= dict.fromkeys(("cpu-flags", "glibc", "glibcxx", "cxxabi"), UNKNOWN)
+    return host._replace(fact=lambda name: known[name] if name in known else host.fact(name))
 
 
 def visible_gpus() -> list[Gpu]:

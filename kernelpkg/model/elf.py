@@ -80,6 +80,11 @@ def cubin_arch(image: bytes) -> Arch:
     return Arch(number // 10, number % 10, suffix)
 
 
+def cpu_of(start: bytes) -> str | None:
+    """Return the CPU of the library or object file that starts with these bytes, if it is one."""
+    return _CPUS.get(_machine(start)) if start.startswith(_MAGIC) and len(start) >= 20 else None
+
+
 def read_library(image: "Image") -> Library:
     with _reading("a shared library"):
         if (cpu := _CPUS.get(_machine(image))) is None:

@@ -8,6 +8,8 @@ from kernelpkg.model.arch import Arch, Cuda
 
 # A requirement is met by an equal or newer version, or else only by an equal value.
 _AT_LEAST = frozenset({"glibc", "glibcxx", "cxxabi", "tvm-ffi"})
+# A fact of another machine, which meets any requirement here. That machine checks it itself.
+UNKNOWN = "<unknown>"
 
 
 class Target(NamedTuple):
@@ -56,6 +58,8 @@ def why_not(kind: str, target: Target, requires: Mapping[str, str], host: Host) 
         return reason
     for name, needed in requires.items():
         found = host.fact(name)
+        if found is UNKNOWN:
+            continue
         if name in _AT_LEAST:
             if found is None or _is_older(found, needed):
                 return f"needs {name} {needed} or newer, and this host has {found or 'none'}"
