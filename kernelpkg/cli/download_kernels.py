@@ -11,9 +11,12 @@ from kernelpkg.supply.status import wants_of
 @click.command("download-kernels")
 @options.modules
 @options.host_and_sources
+@options.cpu
 @options.dry_run
 @options.as_json
-def command(modules: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) -> None:
+def command(
+    modules: tuple[str, ...], cpu: str | None, dry_run: bool, as_json: bool, **flags: Any
+) -> None:
     """Download the bundles that this host can run. Never compiles.
 
     With no MODULE: those of the lock file, or else the built-in ones.
@@ -24,4 +27,4 @@ def command(modules: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any
       kernelpkg download-kernels --lock kernelpkg.lock --arch 9.0 --cuda 13.0
     """
     settings = load_settings(**flags)
-    report(new_supply(settings, dry_run).download(wants_of(modules, settings)), as_json)
+    report(new_supply(settings, dry_run).download(wants_of(modules, settings, cpu)), as_json)

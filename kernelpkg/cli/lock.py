@@ -24,8 +24,11 @@ from kernelpkg.sources.find import find_all
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The file.")
 @options.registry
 @options.only_archs
+@options.only_cpus
 @options.as_json
-def command(modules: Many, output: Path, archs: Many, as_json: bool, **flags: Any) -> None:
+def command(
+    modules: Many, output: Path, archs: Many, cpus: Many, as_json: bool, **flags: Any
+) -> None:
     """Pin the published bundles of modules, for every target.
 
     \b
@@ -36,7 +39,7 @@ def command(modules: Many, output: Path, archs: Many, as_json: bool, **flags: An
     writable.check_file(output)
     specs, gpus = find_all(modules), parse_archs(archs)
     downloader = Downloader(Cache(settings), settings, pins=None)
-    pins = [pin for spec in specs for pin in pins_of(spec, gpus, downloader)]
+    pins = [pin for spec in specs for pin in pins_of(spec, gpus, downloader, cpus)]
     if len(data := format_lock(pins)) > LOCK_FILE_BYTES:
         message = f"the lock file would be larger than the limit of {LOCK_FILE_BYTES // MIB} MiB"
         raise InputError(message, "lock fewer modules, or narrow it with --arch")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from kernelpkg.model.host import Host, Target, why_not
+from kernelpkg.model.host import UNKNOWN, Host, Target, version_tuple, why_not
 
 
 class Candidate(NamedTuple):
@@ -54,6 +54,8 @@ def resolve(
         else:
             ruled_out.append(Verdict(candidate, reason))
 
+    if len(runnable) > 1 and host.fact("glibc") is UNKNOWN:
+        runnable.sort(key=_demands)
     chosen = None
     trace = []
     for candidate in sorted(runnable, key=lambda c: rank(c.target)):
@@ -61,7 +63,19 @@ def resolve(
         trace.append(Verdict(candidate, reason))
         if reason is None:
             chosen = candidate
+    ruled_out.sort(key=lambda verdict: _is_for_another_gpu(verdict.candidate, host))
     return Resolution(chosen, (*trace, *ruled_out))
+
+
+def _is_for_another_gpu(candidate: Candidate, host: Host) -> bool:
+    return candidate.target.arch is not None and not candidate.target.arch.runs_on(host.arch)
+
+
+def _demands(candidate: Candidate) -> tuple[object, ...]:
+    """Return a sort key that puts first the bundle that the most machines can load."""
+    needs = candidate.requires
+    versions = (version_tuple(needs.get(name, "")) for name in ("glibc", "glibcxx"))
+    return len(needs.get("cpu-flags", "").split()), *versions
 
 
 def rank(target: Target) -> tuple[int, ...]:

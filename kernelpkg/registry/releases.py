@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from kernelpkg import log
@@ -20,7 +21,9 @@ CHANGES = ("reused", "rebuilt", "added", "dropped")
 _ANY_ARCH = Arch(9, 0)
 
 
-def pins_of(spec: Spec, gpus: Sequence[Arch], downloader: Downloader) -> list[Pin]:
+def pins_of(
+    spec: Spec, gpus: Sequence[Arch], downloader: Downloader, cpus: Sequence[str] = ()
+) -> list[Pin]:
     """Return a module's bundles that are not yanked, from the first registry that has any."""
     if not downloader.registries:
         raise InputError("no registry is set", "pass --registry, or set KERNELPKG_REGISTRY")
@@ -28,25 +31,31 @@ def pins_of(spec: Spec, gpus: Sequence[Arch], downloader: Downloader) -> list[Pi
     hint = "lock another version, or other archs"
     if wanted.sources:
         first = downloader.registries[0]
-        archs = (f"--arch={gpu}" for gpu in gpus)
+        archs = *(f"--arch={gpu}" for gpu in gpus), *(f"--cpu={cpu}" for cpu in cpus[:1])
         destination = "REGISTRY" if first.store.remote else first.url
         hint = f"`{wanted.command('build', *archs, '--publish', destination)}` publishes it"
+    each_gpu, each_cpu = gpus or (None,), cpus or (None,)
     for registry in downloader.registries:
         view = downloader.view(registry, wanted.name)
         if view is None or not (matches := [*_matches(spec, registry, view.index, gpus)]):
             continue
         yanked = view.index.yanks_by_sources()
-        pins = [
-            Pin(wanted.name, version, listing.target, listing.key, listing.digest)
+        kept = [
+            (version, listing)
             for version, listing in matches
-            if not _is_yanked(wanted.name, listing, yanked[listing.sources_id], gpus)
+            if any(_suits(listing, None, cpu) for cpu in each_cpu)
+            and not _is_yanked(wanted.name, listing, yanked[listing.sources_id], gpus)
         ]
-        uncovered = [gpu for gpu in gpus if not any(_runs(pin.target.arch, gpu) for pin in pins)]
-        if uncovered or not pins:
-            scope = f" for {', '.join(map(str, uncovered))}" if uncovered else ""
+        uncovered = [
+            " on ".join(map(str, filter(None, machine)))
+            for machine in product(each_gpu, each_cpu)
+            if not any(_suits(listing, *machine) for _, listing in kept)
+        ]
+        if uncovered:
+            scope = f" for {', '.join(uncovered)}" if gpus or cpus else ""
             message = f"{registry.url} has no bundle of {spec}{scope} that is not yanked"
             raise MissError(message, "publish one, or lock another version")
-        return pins
+        return [Pin(wanted.name, version, b.target, b.key, b.digest) for version, b in kept]
     message = f"no registry has a bundle of {spec}{' for those archs' if gpus else ''}"
     raise MissError(message, downloader.suggest(wanted) or hint)
 
@@ -108,7 +117,7 @@ def _matches(
         if gpus and not any(_runs(listing.target.arch, gpu) for gpu in gpus):
             continue
         try:
-            wanted = spec.at(*listing.target)
+            wanted = spec.at(*listing.target, listing.requires.get("cpu"))
         except InputError:
             continue  # these sources do not support that target
         is_labelled = wanted.version in listing.versions
@@ -132,6 +141,12 @@ def _is_yanked(name: str, listing: Listing, yanks: Iterable[Yank], gpus: Sequenc
         if affected:
             log.warn(f"{bundle} is pinned, and also runs on {affected[0]}: {yank}")
     return False
+
+
+def _suits(listing: Listing, gpu: Arch | None, cpu: str | None) -> bool:
+    """Return True if a bundle runs on this GPU and CPU. None stands for any."""
+    on_cpu = cpu is None or listing.requires.get("cpu", cpu) == cpu
+    return on_cpu and (gpu is None or _runs(listing.target.arch, gpu))
 
 
 def _runs(arch: Arch | None, gpu: Arch) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import KernelpkgError
-from kernelpkg.host.probe import find_hosts
+from kernelpkg.host.probe import find_hosts, with_cpu
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host
@@ -46,13 +46,17 @@ class ModuleStatus(NamedTuple):
         }
 
 
-def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
+def wants_of(
+    modules: Sequence[str], settings: Settings, cpu: str | None = None
+) -> list[ModuleStatus]:
     """Return an empty status for each MODULE argument on each of this machine's hosts."""
-    return on_each_host(find_all(modules, read_pins(settings.lock)), settings)
+    return on_each_host(find_all(modules, read_pins(settings.lock)), settings, cpu)
 
 
-def on_each_host(specs: Sequence[Spec], settings: Settings) -> list[ModuleStatus]:
-    hosts, flags = find_hosts(settings), _flags_of(settings)
+def on_each_host(
+    specs: Sequence[Spec], settings: Settings, cpu: str | None = None
+) -> list[ModuleStatus]:
+    hosts, flags = [with_cpu(host, cpu) for host in find_hosts(settings)], _flags_of(settings)
     return [ModuleStatus(s._replace(flags=flags).on(host), host) for s in specs for host in hosts]
 
 

@@ -14,7 +14,7 @@ from kernelpkg.cache.scratch import discard
 from kernelpkg.errors import BuildError, KernelpkgError, MissError, RegistryError
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import Bundle
-from kernelpkg.model.host import Host
+from kernelpkg.model.host import UNKNOWN, Host
 from kernelpkg.model.resolve import rank
 from kernelpkg.model.sizes import format_size
 from kernelpkg.model.yank import Yank
@@ -165,6 +165,9 @@ class Supplier:
             reasons = [found.reason, "no registry is set"]
         if self._pins is not None and answers:
             hint = f"nothing is built under a lock file: {RELOCK}"
+        elif status.wanted.sources and self._pins is None and status.host.fact("glibc") is UNKNOWN:
+            target = f"--arch={status.host.arch}", f"--cpu={status.host.fact('cpu')}"
+            hint = f"`{status.wanted._replace(flags=target).command('build')}` builds it here"
         elif status.wanted.sources and self._pins is None:
             hint = f"`{status.wanted.command('prewarm')}` builds it here"
         else:
