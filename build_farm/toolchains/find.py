@@ -27,10 +27,10 @@ def find_toolchains(cache: Cache, platform: Platform = DEFAULT_PLATFORM) -> list
 
     With a `platform`, each nvcc is paired with a g++ for it, and NVRTC is left out.
     """
-    cache_dir = None
+    layer = None
     with suppress(HostError):
-        cache_dir = cache.writable / "units" / "compilers"
-    inspector = Inspector(cache_dir)
+        layer = cache.writable
+    inspector = Inspector(layer)
     installed = cross.installed_compilers(cache, platform)
     found: dict[str, Toolchain] = {}
     for origin, home in _homes(cache):

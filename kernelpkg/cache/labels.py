@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kernelpkg.cache.layers import Cache, module_folders
+from kernelpkg.cache.scratch import write_in
 from kernelpkg.errors import FormatError
-from kernelpkg.files import list_folder, read_bounded, write_atomically, writing_to
+from kernelpkg.files import list_folder, read_bounded, writing_to
 from kernelpkg.model import codec, limits
 from kernelpkg.model.arch import Arch, parse_arch
 from kernelpkg.model.codec import Json, expect
@@ -19,6 +20,11 @@ from kernelpkg.model.names import check_digest
 class Labelled(NamedTuple):
     key: str
     arch: Arch | None
+
+
+class Numbered(NamedTuple):
+    key: str
+    number: int
 
 
 Label = Mapping[str, Labelled]  # by digest
@@ -52,13 +58,26 @@ def write_label(cache: Cache, name: str, version: str, label: Label) -> None:
     }
     with writing_to(cache.writable):
         path = module_folders(cache.writable, "labels", name)[0] / f"{version}.json"
-        write_atomically(path, codec.encode({"bundles": bundles}))
+        write_in(cache.writable, path, codec.encode({"bundles": bundles}))
 
 
 def versions_by_digest(cache: Cache, name: str) -> dict[str, list[str]]:
-    files = {file for folder in cache.folders_of("labels", name) for file in list_folder(folder)}
     found: dict[str, list[str]] = {}
-    for version, suffix in sorted(map(os.path.splitext, files)):
-        for digest in read_label(cache, name, version) if suffix == ".json" else ():
+    for version in _versions(cache, name):
+        for digest in read_label(cache, name, version):
             found.setdefault(digest, []).append(version)
     return found
+
+
+def numbered(cache: Cache, name: str) -> dict[str, Numbered]:
+    """Return, by digest, the bundles whose versions are numbers, as an APP's are."""
+    return {
+        digest: Numbered(item.key, int(version))
+        for version in sorted(filter(str.isdecimal, _versions(cache, name)), key=int)
+        for digest, item in read_label(cache, name, version).items()
+    }
+
+
+def _versions(cache: Cache, name: str) -> list[str]:
+    files = {file for folder in cache.folders_of("labels", name) for file in list_folder(folder)}
+    return [stem for stem, suffix in sorted(map(os.path.splitext, files)) if suffix == ".json"]

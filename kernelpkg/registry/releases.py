@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from kernelpkg import log
 from kernelpkg.errors import InputError, MissError
+from kernelpkg.model import app
 from kernelpkg.model.arch import Arch
+from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import Target
 from kernelpkg.model.index import Index, Listing
 from kernelpkg.model.lockfile import Pin
@@ -24,7 +26,26 @@ _ANY_ARCH = Arch(9, 0)
 def pins_of(
     spec: Spec, gpus: Sequence[Arch], downloader: Downloader, cpus: Sequence[str] = ()
 ) -> list[Pin]:
-    """Return a module's bundles that are not yanked, from the first registry that has any."""
+    """Return the bundles to pin for a module, or for an APP and its modules."""
+    pins, apps = _own_pins(spec, gpus, downloader, cpus)
+    members = {
+        (pin.name, pin.version, b.requires.get("cpu")): pin.target.arch
+        for b in apps
+        for pin in app.members(b)
+    }
+    for (name, version, cpu), arch in members.items():
+        its_gpus, its_cpus = [g for g in gpus if _runs(arch, g)], [c for c in cpus if c == cpu]
+        pins += _own_pins(Spec(name, version), its_gpus, downloader, its_cpus)[0]
+    return pins
+
+
+def _own_pins(
+    spec: Spec, gpus: Sequence[Arch], downloader: Downloader, cpus: Sequence[str]
+) -> tuple[list[Pin], list[Bundle]]:
+    """Return a module's bundles that are not yanked, from the first registry that has any.
+
+    Also return the records of those that are versions of an APP.
+    """
     if not downloader.registries:
         raise InputError("no registry is set", "pass --registry, or set KERNELPKG_REGISTRY")
     wanted = spec.at(gpus[0] if gpus else _ANY_ARCH, None)  # a provider may change the name
@@ -55,7 +76,11 @@ def pins_of(
             scope = f" for {', '.join(uncovered)}" if gpus or cpus else ""
             message = f"{registry.url} has no bundle of {spec}{scope} that is not yanked"
             raise MissError(message, "publish one, or lock another version")
-        return [Pin(wanted.name, version, b.target, b.key, b.digest) for version, b in kept]
+        pins = [Pin(wanted.name, version, b.target, b.key, b.digest) for version, b in kept]
+        pinned = {pin.digest for pin in pins}
+        versions = (item for item in app.newest_first(view.index) if item.digest in pinned)
+        records = (registry.record(wanted.name, listing) for listing in versions)
+        return pins, [record for record in records if record.is_app]
     message = f"no registry has a bundle of {spec}{' for those archs' if gpus else ''}"
     raise MissError(message, downloader.suggest(wanted) or hint)
 
@@ -113,7 +138,8 @@ def _matches(
     spec: Spec, registry: Registry, index: Index, gpus: Sequence[Arch]
 ) -> Iterator[tuple[str, Listing]]:
     """Yield each bundle of `spec` that runs on one of `gpus`, with the version to pin it as."""
-    for listing in index.bundles:
+    is_app = not (spec.version or spec.sources or spec.provider)
+    for listing in app.newest_of_each(app.standing(index)) if is_app else index.bundles:
         if gpus and not any(_runs(listing.target.arch, gpu) for gpu in gpus):
             continue
         try:
@@ -121,7 +147,9 @@ def _matches(
         except InputError:
             continue  # these sources do not support that target
         is_labelled = wanted.version in listing.versions
-        if wanted.sources is None:
+        if is_app:
+            yield str(app.number(listing.versions)), listing
+        elif wanted.sources is None:
             if is_labelled:
                 yield wanted.version, listing
         elif listing.key == wanted.sources.key:
