@@ -14,7 +14,7 @@ from tests.support.program import report
 
 HOST = "--arch --sm --cuda --cuda-version"
 FLAGS = {
-    "download-kernels": f"--registry {HOST} --lock --dry-run",
+    "download-kernels": f"--registry {HOST} --lock --dry-run --cpu",
     "prewarm": f"--registry {HOST} --lock --dry-run",
     "run": f"--registry {HOST} --lock --shipped-tuning --require-warm --push --key "
     "--health-url --metrics",
@@ -25,12 +25,13 @@ FLAGS = {
     "doctor": "--registry",
     "init": "-I -D --arch --sm",
     "record": "-o --output --name --version --publish --key",
-    "build": f"{HOST} --publish --key --label --jobs -j --ray --shard --trace --dry-run",
+    "build": f"{HOST} --publish --key --label --jobs -j --ray --shard --trace --dry-run "
+    "--cpu --glibc",
     "pack": "--name --version --publish --key",
-    "toolchain list": "",
-    "toolchain install": "--with",
+    "toolchain list": "--cpu --glibc",
+    "toolchain install": "--with --cpu --glibc",
     "keygen": "",
-    "lock": "-o --output --registry --arch --sm",
+    "lock": "-o --output --registry --arch --sm --cpu",
     "diff": "--registry",
     "yank": "--registry --arch --sm --reason --undo --key",
     "mirror": "--registry --to --lock --key",
@@ -155,7 +156,7 @@ def test_json_keys(scale, registry, tmp_path, monkeypatch):
     for command, expected in {
         "init scale/scale.cu -D OFFSET=0": "path manifest",
         "keygen key": "public_key",
-        "build scale --publish registry": "cells[name version target state reason compiler digest "
+        "build scale --publish registry": "cells[name version target cpu state reason compiler digest "
         "path units compiled patches error hint]",
         "pack data/files --name data --version 1": "name version digest parts[arch files bytes]",
         "download-kernels scale": modules,

@@ -134,7 +134,7 @@ def seeing_cpu(cpu: str | None) -> Iterator[None]:
             other = SimpleNamespace(**vars(platform) | {"machine": lambda: cpu})
             for module in imported_modules("flashinfer"):
                 if ".jit" in module.__name__ and vars(module).get("platform") is platform:
-                    _set(undo, vars(module), "platform", other)
+                    set_until(undo, vars(module), "platform", other)
         yield
 
 
