@@ -156,8 +156,8 @@ def test_json_keys(scale, registry, tmp_path, monkeypatch):
     for command, expected in {
         "init scale/scale.cu -D OFFSET=0": "path manifest",
         "keygen key": "public_key",
-        "build scale --publish registry": "cells[name version target cpu state reason compiler digest "
-        "path units compiled patches error hint]",
+        "build scale --publish registry": "cells[name version target cpu state reason compiler "
+        "digest path units compiled patches error hint]",
         "pack data/files --name data --version 1": "name version digest parts[arch files bytes]",
         "download-kernels scale": modules,
         "prewarm scale": modules,
