@@ -12,9 +12,12 @@ from kernelpkg.supply.apps import wants_of, with_members
 @click.command("download-kernels")
 @options.modules
 @options.host_and_sources
+@options.cpu
 @options.dry_run
 @options.as_json
-def command(modules: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) -> None:
+def command(
+    modules: tuple[str, ...], cpu: str | None, dry_run: bool, as_json: bool, **flags: Any
+) -> None:
     """Download the bundles that this host can run. Never compiles.
 
     An APP comes with its modules. With no MODULE: those of the lock file, or else the built-in
@@ -27,4 +30,4 @@ def command(modules: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any
     """
     settings = load_settings(**flags)
     download = new_supply(settings, dry_run).download
-    report(with_members(download, wants_of(modules, settings), Cache(settings)), as_json)
+    report(with_members(download, wants_of(modules, settings, cpu), Cache(settings)), as_json)

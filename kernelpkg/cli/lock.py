@@ -27,8 +27,11 @@ from kernelpkg.supply.apps import is_known
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The file.")
 @options.registry
 @options.only_archs
+@options.only_cpus
 @options.as_json
-def command(modules: Many, output: Path, archs: Many, as_json: bool, **flags: Any) -> None:
+def command(
+    modules: Many, output: Path, archs: Many, cpus: Many, as_json: bool, **flags: Any
+) -> None:
     """Pin the published bundles of modules, for every target.
 
     Of an APP, it pins the newest version for each kind of host, with its modules.
@@ -42,7 +45,9 @@ def command(modules: Many, output: Path, archs: Many, as_json: bool, **flags: An
     specs, gpus = find_all(modules, None, lambda name: is_known(name, settings)), parse_archs(archs)
     downloader = Downloader(Cache(settings), settings, pins=None)
     members = (member for spec in specs for member in _members(spec, gpus, settings))
-    pins = list(dict.fromkeys(pin for member in members for pin in pins_of(*member, downloader)))
+    pins = list(
+        dict.fromkeys(pin for member in members for pin in pins_of(*member, downloader, cpus))
+    )
     if len(data := format_lock(pins)) > LOCK_FILE_BYTES:
         message = f"the lock file would be larger than the limit of {LOCK_FILE_BYTES // MIB} MiB"
         raise InputError(message, "lock fewer modules, or narrow it with --arch")

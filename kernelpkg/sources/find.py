@@ -15,11 +15,12 @@ from kernelpkg.model.manifest import FILE_NAME
 from kernelpkg.model.names import check_name, is_name, split_pin
 from kernelpkg.sources.local import Sources, load_sources
 
-# Gives a name's sources for a target, whose `cuda` is None where the host has not declared one.
-Provider = Callable[[str, Target], Sources]
+# Gives a name's sources for a target, whose `cuda` is None where the host has not declared one,
+# and for a CPU, which is None for this machine's.
+Provider = Callable[[str, Target, str | None], Sources]
 IsApp = Callable[[str], bool]
 # Gives the sources of each module of a set, by its name. A set's modules depend on the target.
-SetProvider = Callable[[Target], Mapping[str, Sources]]
+SetProvider = Callable[[Target, str | None], Mapping[str, Sources]]
 
 _PACKAGE = Path(__file__).parents[1]
 _MOST_FOLDERS = 20_000
@@ -69,35 +70,35 @@ class Spec(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name}=={self.version}" if self.version and not self.sources else self.name
 
-    def at(self, arch: Arch | None, cuda: Cuda | None) -> Wanted:
+    def at(self, arch: Arch | None, cuda: Cuda | None, cpu: str | None = None) -> Wanted:
         if self.is_set:
             raise InputError(f"{self.name} stands for many modules", "name one of them")
         if self.provider:
-            sources = self.provider(self.name, Target(arch, cuda))
+            sources = self.provider(self.name, Target(arch, cuda), cpu)
             return Wanted.of(sources)._replace(
                 argument=self.argument or self.name, flags=self.flags
             )
         return Wanted(self.name, self.version, self.sources, self.argument, self.flags)
 
     def on(self, host: Host) -> Wanted:
-        return self.at(host.arch, host.cuda)
+        return self.at(host.arch, host.cuda, host.fact("cpu"))
 
     @property
     def is_set(self) -> bool:
         return bool(self.provider) and self.name in _sets
 
-    def members(self, arch: Arch | None, cuda: Cuda | None) -> list["Spec"]:
+    def members(self, arch: Arch | None, cuda: Cuda | None, cpu: str | None = None) -> list["Spec"]:
         """Return the modules that a set has for a target. Any other spec is its only member."""
         if not self.is_set:
             return [self]
 
-        def provide(name: str, target: Target) -> Sources:
+        def provide(name: str, target: Target, cpu: str | None) -> Sources:
             target = Target(arch, target.cuda or cuda)  # a bundle's own arch may have another set
-            if sources := _sets[self.name](target).get(name):
+            if sources := _sets[self.name](target, cpu).get(name):
                 return sources
             raise InputError(f"{self.name} has no {name} for {target}", "name another target")
 
-        names = _sets[self.name](Target(arch, cuda))
+        names = _sets[self.name](Target(arch, cuda), cpu)
         return [self._replace(name=name, argument=self.name, provider=provide) for name in names]
 
 

@@ -34,10 +34,12 @@ def is_known(name: str, settings: Settings) -> bool:
     return False
 
 
-def wants_of(modules: Sequence[str], settings: Settings) -> list[ModuleStatus]:
+def wants_of(
+    modules: Sequence[str], settings: Settings, cpu: str | None = None
+) -> list[ModuleStatus]:
     """Return an empty status for each MODULE argument on each of this machine's hosts."""
     specs = find_all(modules, read_pins(settings.lock), lambda name: is_known(name, settings))
-    return on_each_host(specs, settings)
+    return on_each_host(specs, settings, cpu)
 
 
 def with_members(get: Get, wants: Sequence[ModuleStatus], cache: Cache) -> list[ModuleStatus]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import KernelpkgError
-from kernelpkg.host.probe import find_hosts
+from kernelpkg.host.probe import find_hosts, with_cpu
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host
@@ -46,14 +46,16 @@ class ModuleStatus(NamedTuple):
         }
 
 
-def on_each_host(specs: Sequence[Spec], settings: Settings) -> list[ModuleStatus]:
+def on_each_host(
+    specs: Sequence[Spec], settings: Settings, cpu: str | None = None
+) -> list[ModuleStatus]:
     """Return an empty status for each module on each of this machine's hosts."""
-    hosts, flags = find_hosts(settings), _flags_of(settings)
+    hosts, flags = [with_cpu(host, cpu) for host in find_hosts(settings)], _flags_of(settings)
     return [
         ModuleStatus(member.on(host), host)
         for spec in specs
         for host in hosts
-        for member in spec._replace(flags=flags).members(host.arch, host.cuda)
+        for member in spec._replace(flags=flags).members(host.arch, host.cuda, cpu)
     ]
 
 

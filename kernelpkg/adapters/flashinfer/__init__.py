@@ -15,16 +15,16 @@ def serve_flashinfer() -> None:
     hook.serve_here_and_in_children()
 
 
-def _provide(name: str, target: Target) -> Sources:
+def _provide(name: str, target: Target, cpu: str | None) -> Sources:
     from kernelpkg.adapters.flashinfer.provider import provide
 
-    return provide(name, target)
+    return provide(name, target, cpu)
 
 
-def _provide_default(target: Target) -> dict[str, Sources]:
+def _provide_default(target: Target, cpu: str | None) -> dict[str, Sources]:
     from kernelpkg.adapters.flashinfer.provider import provide_default
 
-    return provide_default(target)
+    return provide_default(target, cpu)
 
 
 register_provider("flashinfer", _provide)

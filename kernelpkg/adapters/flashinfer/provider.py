@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,10 +26,10 @@ from kernelpkg.sources.local import Sources
 _RECORD = "`kernelpkg record -o DIR -- COMMAND` writes its manifest"
 
 
-def provide(name: str, target: Target) -> Sources:
+def provide(name: str, target: Target, cpu: str | None = None) -> Sources:
     """Return a module's sources for a target, and serve it to FlashInfer in this process."""
     arch, cuda = _compiled_for(name, target)
-    with _generating(name, arch, cuda):
+    with _generating(name, arch, cuda, cpu):
         sources = describe(_generate(name, _find_generator(name, arch)), cuda)
     if (suited := narrowed(sources, arch)) is None:
         archs = ", ".join(map(str, sources.manifest.archs))
@@ -39,17 +40,17 @@ def provide(name: str, target: Target) -> Sources:
     return suited
 
 
-def provide_default(target: Target) -> dict[str, Sources]:
+def provide_default(target: Target, cpu: str | None = None) -> dict[str, Sources]:
     """Return the sources of FlashInfer's default set for a target, by the modules' names."""
-    return _default_set(*_compiled_for(names.DEFAULT, target))
+    return _default_set(*_compiled_for(names.DEFAULT, target), cpu or os.uname().machine)
 
 
 @functools.cache
-def _default_set(arch: Arch, cuda: Cuda) -> dict[str, Sources]:
+def _default_set(arch: Arch, cuda: Cuda, cpu: str) -> dict[str, Sources]:
     found: dict[str, Sources] = {}
     left_out: dict[str, list[str]] = {}  # by the reason
     hook.serve_one(f"{names.PREFIX}fused_moe")  # the generic one, even on an H100
-    with _generating(names.DEFAULT, arch, cuda):
+    with _generating(names.DEFAULT, arch, cuda, cpu):
         for spec in default_specs():
             try:
                 if isinstance(spec, Failure):
@@ -74,13 +75,13 @@ def _compiled_for(name: str, target: Target) -> tuple[Arch, Cuda]:
 
 
 @contextmanager
-def _generating(name: str, arch: Arch, cuda: Cuda) -> Iterator[None]:
+def _generating(name: str, arch: Arch, cuda: Cuda, cpu: str | None) -> Iterator[None]:
     """Import FlashInfer, make it see this target, and turn its errors into kernelpkg's."""
     try:
         with installed.seeing_cuda(cuda):
             _import_flashinfer(name)
             hook.serve_one(name)  # a generator may ask which modules are prebuilt
-            with installed.seeing_arch(arch):
+            with installed.seeing_arch(arch), installed.seeing_cpu(cpu):
                 yield
     except NotCovered as error:
         raise HostError(f"{name} is not covered: {error.message}", error.hint) from None
