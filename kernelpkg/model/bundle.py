@@ -29,6 +29,7 @@ class File(NamedTuple):
 class Kernel(NamedTuple):
     file: str
     params: Signature
+    symbol: str = ""  # its name in the file, if that is not its name in the manifest
 
 
 class Bundle(NamedTuple):
@@ -97,6 +98,7 @@ def seal(
         },
         "kernels": {
             k: {"file": kernel.file, "params": list(map(str, kernel.params))}
+            | ({"symbol": kernel.symbol} if kernel.symbol else {})
             for k, kernel in kernels.items()
         },
         "libraries": sorted(libraries),
@@ -119,6 +121,7 @@ def parse_bundle(record: bytes, digest: str | None = None) -> Bundle:
             name: Kernel(
                 expect(kernel["file"], str),
                 tuple(map(parse_param, codec.expect_list(kernel["params"], str))),
+                expect(kernel.get("symbol", ""), str),
             )
             for name, kernel in codec.expect_table(document.get("kernels", {}), dict).items()
         }

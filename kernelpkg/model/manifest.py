@@ -10,13 +10,13 @@ from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cudas
 from kernelpkg.model.codec import without_empty
 from kernelpkg.model.flags import flags_of, split_search_dirs, written
 from kernelpkg.model.names import check_name, check_version
-from kernelpkg.model.signature import Signature, check_kernel_name, parse_param
+from kernelpkg.model.signature import Signature, check_kernel_name, parse_param, split_params
 from kernelpkg.model.user_toml import Table
 
 FILE_NAME = "module.toml"
 
 _COMPILED = {"include_dirs", "system_include_dirs", "flags", "source_flags", "patches", "cuda"}
-_EVERY_KIND = {"name", "version", "kind", "sources", "archs", "generated"}
+_EVERY_KIND = {"name", "version", "kind", "sources", "archs", "generated", "registry", "public_key"}
 _KEYS = {
     "cubin": _EVERY_KIND | _COMPILED | {"kernels"},
     "library": _EVERY_KIND | _COMPILED | {"cxx_flags", "link_flags", "embedded_cubins", "any_arch"},
@@ -46,6 +46,8 @@ class Manifest(NamedTuple):
     kernels: Mapping[str, Signature] = MappingProxyType({})
     requires: Mapping[str, str] = MappingProxyType({})
     any_arch: bool = False  # though generated, it can be built for other archs than `archs`
+    registry: str = ""  # the author's own, which serves this module alone
+    public_key: str = ""  # it vouches for this module alone
 
     def rewrite(self, path: Callable[[str], str], flag: Callable[[str], str]) -> "Manifest":
         """Return a copy with `path` applied to every path, and `flag` to every flag."""
@@ -117,6 +119,8 @@ def parse_manifest(table: Table) -> Manifest:
         kernels={check_kernel_name(k): _signature(k, v) for k, v in subtable("kernels").items()},
         requires=strings("requires"),
         any_arch=user_toml.boolean_of(table.get("any_arch", False), "any_arch"),
+        registry=user_toml.text_of(table.get("registry", ""), "registry"),
+        public_key=user_toml.text_of(table.get("public_key", ""), "public_key"),
     )
 
 
@@ -159,4 +163,4 @@ def _signature(name: str, value: object) -> Signature:
         )
     user_toml.check_keys(table, ["params"], f" in [kernels.{name}]")
     items = user_toml.texts_of(table.get("params", []), f"kernels.{name}.params")
-    return tuple(parse_param(text) for item in items for text in item.split(",") if text.strip())
+    return tuple(parse_param(text) for item in items for text in split_params(item))

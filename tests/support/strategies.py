@@ -36,7 +36,7 @@ names = st.lists(words, min_size=1, max_size=2).map("/".join)
 versions = st.sampled_from(["1", "1.0", "1.10", "0.7.2.post1", "1.0+patched"])
 digests = st.binary(min_size=32, max_size=32).map(bytes.hex)
 sizes = st.integers(0, 1 << 30)
-signatures = tuples(st.builds(Param, words, st.sampled_from(list(TYPE_CODES))))
+signatures = tuples(st.tuples(words, st.sampled_from(list(TYPE_CODES))).map(lambda p: Param(*p)))
 requirements = tables(words, versions)
 
 manifests = st.builds(
