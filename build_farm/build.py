@@ -12,7 +12,7 @@ from build_farm.plan.cell import Cell, CellResult, Destination
 from build_farm.plan.matrix import Matrix, cell_for_host, make_plan
 from build_farm.schedule.node import LocalNode, Node
 from build_farm.schedule.trace import tracing
-from build_farm.to_cache import ToCache
+from build_farm.to_cache import ToCache, ToPackage
 from build_farm.toolchains.find import find_toolchains, toolchains_for_build, warn_if_passed_over
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import Cache
@@ -32,13 +32,14 @@ class BuildOptions(NamedTuple):
     ray: str | None
     trace: Path | None
     dry_run: bool
+    vendor: bool = False
 
 
 def build(matrix: Matrix, options: BuildOptions, settings: Settings) -> list[CellResult]:
     """Build each cell of `matrix` that its destination lacks. Return a result for every cell."""
     cache = Cache(settings)
     with (
-        _destination(options, cache, settings) as to,
+        _destination(matrix, options, cache, settings) as to,
         _nodes(options, matrix.platform, cache, settings) as nodes,
     ):
         toolchains = [toolchain for node in nodes for toolchain in node.toolchains]
@@ -79,9 +80,11 @@ def build_for_hosts(
 
 
 @contextmanager
-def _destination(options: BuildOptions, cache: Cache, settings: Settings) -> Iterator[Destination]:
+def _destination(
+    matrix: Matrix, options: BuildOptions, cache: Cache, settings: Settings
+) -> Iterator[Destination]:
     if not options.publish:
-        yield ToCache(cache)
+        yield ToPackage(matrix.specs, options.dry_run) if options.vendor else ToCache(cache)
         return
     from build_farm.publish import Publisher, ToRegistry  # slow: it imports the HTTP client
 

@@ -26,7 +26,7 @@ FLAGS = {
     "init": "-I -D --arch --sm",
     "record": "-o --output --name --version --publish --key",
     "build": f"{HOST} --publish --key --label --jobs -j --ray --shard --trace --dry-run "
-    "--cpu --glibc",
+    "--cpu --glibc --vendor",
     "pack": "--name --version --publish --key",
     "toolchain list": "--cpu --glibc",
     "toolchain install": "--with --cpu --glibc",

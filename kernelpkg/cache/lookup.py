@@ -1,4 +1,4 @@
-"""Find a module in the cache. This only reads files."""
+"""Find a module among its vendored bundles and in the cache. This only reads files."""
 
 import operator
 import os
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelpkg import log
 from kernelpkg.cache import index_state
-from kernelpkg.cache.entry import DamagedError, Entry, open_entry
+from kernelpkg.cache.entry import DamagedError, Entry, open_entry, vendored_digest, vendored_folders
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import FormatError, MissError
 from kernelpkg.files import list_folder
@@ -58,7 +58,8 @@ def look_up(
     if known is None and wanted.sources is None:
         known, numbers = _labelled(cache, wanted)
     keys = [wanted.sources.key] if wanted.sources else sorted(set((known or {}).values()))
-    entries, unreadable = _open_all(_folders(cache, wanted.name, keys))
+    cached = (folder for name in wanted.filed_as for folder in _folders(cache, name, keys))
+    entries, unreadable = _open_all([*vendored_folders(wanted.sources), *cached])
     damaged = [(at, e.message) for at, e in unreadable.items() if isinstance(e, DamagedError)]
     if wanted.sources is None:
         entries = {at: e for at, e in entries.items() if e.bundle.digest in (known or ())}
@@ -68,7 +69,7 @@ def look_up(
         if missing := entry.bundle.parts_for([host.arch]) - entry.parts:
             return f"lacks the files for {', '.join(sorted(map(str, missing)))}"
         try:
-            yanked = yanks() if yanks else index_state.yanks(cache, wanted.name)
+            yanked = yanks() if yanks else known_yanks(cache, wanted)
         except FormatError as error:
             if pins is None:
                 return error.message
@@ -93,17 +94,28 @@ def look_up(
     candidates = (_candidate(e, str(numbers.get(e.bundle.digest, ""))) for e in newest_first)
     chosen, trace = resolve(host, candidates, objection, known)
     for at, error in unreadable.items():
-        trace += (Verdict(Candidate(at.name, "", Target(), {}, str(at)), error.message),)
+        digest = vendored_digest(at.name) or at.name
+        trace += (Verdict(Candidate(digest, "", Target(), {}, str(at)), error.message),)
     trace = trace or _other_recipes(cache, wanted)
     for verdict in trace or ["no bundle"]:
         log.debug("%s for %s in the cache: %s", wanted.name, host.arch, verdict)
-    return Lookup(entries[chosen.where] if chosen else None, trace, tuple(damaged))
+    entry = entries[chosen.where] if chosen else None
+    if entry and wanted.sources:
+        entry = entry._replace(roots=wanted.sources.roots)
+    return Lookup(entry, trace, tuple(damaged))
+
+
+def known_yanks(cache: Cache, wanted: Wanted) -> list["Yank"]:
+    """Return the remembered yanks of the operator's registries, and of the module's own."""
+    return [yank for name in wanted.filed_as for yank in index_state.yanks(cache, name)]
 
 
 def rejection_reason(
     bundle: Bundle, wanted: Wanted, host: Host, yanks: Collection["Yank"], locked: bool
 ) -> str | None:
     """Return why a bundle that runs on `host` is unusable: its sources, a symbol or a yank."""
+    if bundle.name != wanted.name:
+        return f"is a bundle of {bundle.name}"
     if sources := wanted.sources:
         if bundle.key != sources.key:
             return summarise(recipe_differences(bundle.recipe, sources.recipe)) or "another recipe"
@@ -223,7 +235,7 @@ def _other_recipes(cache: Cache, wanted: Wanted) -> tuple[Verdict, ...]:
     """Explain a miss by how the module's latest cached builds differ from its sources."""
     if (sources := wanted.sources) is None:
         return ()
-    tops = cache.folders_of("bundles", wanted.name)
+    tops = [top for name in wanted.filed_as for top in cache.folders_of("bundles", name)]
     keys = sorted((top / key for top in tops for key in list_folder(top)), key=_age)
     samples = [key / entry for key in keys[:_OTHER_RECIPES] for entry in list_folder(key)[:1]]
     return tuple(

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from kernelpkg.model import codec
 
 _DAY = 24 * 3600
 _LONG_NAME = 255
+_RACES = 10
 
 
 def scratch(cache: Cache) -> AbstractContextManager[Path]:
@@ -39,8 +40,7 @@ def build_scratch(cache: Cache) -> AbstractContextManager[Path]:
 @contextmanager
 def temporary_folder(path: Path) -> Iterator[Path]:
     """Make a folder for the block. A failure to remove it does not undo the block's work."""
-    make_folder(path.parent)
-    path.mkdir(0o700)
+    _in_parent(path, lambda: path.mkdir(0o700))
     try:
         yield path
     finally:
@@ -129,6 +129,16 @@ def scratch_in(layer: Path) -> Iterator[Path]:
         with temporary_folder(_new_path(layer)) as folder:
             share(folder)
             yield folder
+
+
+def _in_parent(path: Path, create: Callable[[], object]) -> None:
+    """Make a path's folder and call `create`. Another build may remove that folder while empty."""
+    for _ in range(_RACES):
+        with suppress(FileNotFoundError, FileExistsError):
+            make_folder(path.parent)
+            create()
+            return
+    create()
 
 
 def _is_abandoned(path: Path) -> bool:

@@ -28,7 +28,7 @@ from kernelpkg.sources.find import (
     read_pins,
 )
 from kernelpkg.sources.local import load_sources
-from kernelpkg.supply.apps import is_cached
+from kernelpkg.supply.apps import is_cached, locked_modules, manifests_of
 
 
 def read_settings(flags: Mapping[str, Any]) -> tuple[Settings, InputError | None]:
@@ -64,7 +64,7 @@ def find_modules(
 
     pins = read_pins(settings.lock)
     if not texts:
-        return find_all(texts, pins) if settings.lock else [], {}
+        return locked_modules(settings.lock) if settings.lock else [], {}
     specs: dict[object, Spec | OnDisk] = {}
     damaged = {}
     for text in (part for whole in texts for part in _parts(whole, pins)):
@@ -91,8 +91,7 @@ def parts_of(
     """
     parts: list[Spec | OnDisk] = []
     faults = {}
-    for folder in sorted({name.partition("/")[0] for name in version.bundle.files}):
-        path = version.path / folder / FILE_NAME
+    for folder, path in manifests_of(version).items():
         if cache := read_on_disk(path, adapters):
             parts += [cache] * fits
             continue
@@ -101,6 +100,8 @@ def parts_of(
         except InputError as error:
             faults[unslug(folder.partition("+")[0])] = error
             continue
+        if not (fits or sources.manifest.generated):
+            continue  # it lists the other host's arch; `kernelpkg.get()` knows the right one
         if not fits:
             sources = sources._replace(manifest=sources.manifest._replace(any_arch=True))
         parts.append(Spec(sources.manifest.name, sources.manifest.version, sources, str(path)))

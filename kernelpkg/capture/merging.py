@@ -13,7 +13,7 @@ from kernelpkg.capture.folder import walk
 from kernelpkg.capture.on_disk import read_on_disk
 from kernelpkg.model import codec
 from kernelpkg.model.manifest import FILE_NAME
-from kernelpkg.sources import recorded
+from kernelpkg.sources import recorded, shipped
 from kernelpkg.sources.hashing import hash_source
 
 _KEYS = f"files/{keys.FILE_NAME}"
@@ -24,19 +24,22 @@ class Part(NamedTuple):
 
     folder: str  # in the version
     files: Mapping[str, Path]  # by their paths in that folder
-    adapter: CacheAdapter | None  # None for a JIT's module
+    adapter: CacheAdapter | None  # None for a module that is not a cache
     requires: Mapping[str, str]
 
 
-def read_part(manifest: Path, adapters: Sequence[CacheAdapter]) -> Part:
-    """Return the module that `record` wrote with this manifest."""
-    files = {name: manifest.parent / name for name in walk(manifest.parent)}
-    name = manifest.parent.name.partition("+")[0][:100]
+def read_part(manifest: Path, out: Path, adapters: Sequence[CacheAdapter]) -> Part:
+    """Return the module that `record` wrote into `out` with this manifest."""
+    top = out / manifest.relative_to(out).parts[0]
+    files = {name: top / name for name in walk(top)}
+    name = top.name.partition("+")[0][:100]
     if cache := read_on_disk(manifest, adapters):
         identity = codec.digest_of([cache.name, dict(cache.requires)])
         return Part(f"{name}+{identity[:12]}", files, cache.adapter, cache.requires)
-    own = {n: hash_source(str(path)) for n, path in files.items() if n != recorded.FILE_NAME}
-    return Part(f"{name}+{codec.digest_of(own)[:12]}", files, None, {})
+    notes = manifest.with_name(recorded.FILE_NAME)
+    own = {n: hash_source(str(path)) for n, path in files.items() if path != notes}
+    mark = shipped.MARK * shipped.is_recorded_as_shipped(manifest)
+    return Part(f"{name}+{codec.digest_of(own)[:12]}{mark}", files, None, {})
 
 
 def additions(parts: Sequence[Part], earlier: Mapping[str, Path]) -> dict[str, Path]:
@@ -48,7 +51,7 @@ def additions(parts: Sequence[Part], earlier: Mapping[str, Path]) -> dict[str, P
     added: dict[str, Path] = {}
     for part in parts:
         files = {f"{part.folder}/{name}": path for name, path in part.files.items()}
-        if f"{part.folder}/{FILE_NAME}" not in earlier:
+        if not any(f"{part.folder}/{name}" in earlier for name in (FILE_NAME, recorded.POINTER)):
             added |= files
         elif part.adapter:
             top = f"{part.folder}/files/"

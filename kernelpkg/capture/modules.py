@@ -147,7 +147,7 @@ class Modules:
                 self.give_back()
             return found
 
-        if not self._settings.registry:
+        if not (self._settings.registry or any(s.wanted.own_registry for s in wants)):
             return download()
         try:
             return _aside(download, left if is_needed else min(left, _BRIEFLY))
@@ -165,7 +165,7 @@ class Modules:
         return max(self._deadline - time.monotonic(), 0)
 
     def _noted(self, statuses: list[ModuleStatus]) -> list[ModuleStatus]:
-        self._new += (s.entry for s in statuses if s.entry and s.origin != "cache")
+        self._new += (s.entry for s in statuses if s.entry and s.origin in ("registry", "build"))
         return statuses
 
 

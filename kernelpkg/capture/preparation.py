@@ -79,6 +79,11 @@ class Preparation:
         ahead = "ahead of its use"
         return [Event(e.name, "compiled", ahead) if e.name in built else e for e in events]
 
+    def unused_after(self, events: Sequence[Event]) -> dict[str, str]:
+        """Return `unused`, less the `files` modules that `kernelpkg.get()` has used after all."""
+        served = {event.name for event in events if event.outcome == "served"}
+        return {n: why for n, why in self.unused.items() if why != _NOT_A_CACHE or n not in served}
+
     def _seed_all(self) -> None:
         try:
             self._take(self._specs)

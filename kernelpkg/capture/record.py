@@ -1,19 +1,26 @@
 """`kernelpkg record`: run a command, and keep what it compiled, tuned and fetched."""
 
 import os
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg import log
-from kernelpkg.capture import keys, secrets
+from kernelpkg.capture import keys, libraries, secrets
 from kernelpkg.capture.adapter import CacheAdapter
 from kernelpkg.capture.child import Command, Ending
 from kernelpkg.capture.entries import by_entry, relocated
 from kernelpkg.capture.evidence import Evidence, gather
 from kernelpkg.capture.folder import Folder, walk
 from kernelpkg.capture.processes import ProcessWatcher
-from kernelpkg.capture.recording import Recorded, prepare_output, secret_error, write_module
+from kernelpkg.capture.recording import (
+    Recorded,
+    holds_recording,
+    prepare_output,
+    secret_error,
+    write_module,
+)
 from kernelpkg.capture.room import Room
 from kernelpkg.capture.session import Session, open_session
 from kernelpkg.capture.supervise import supervise
@@ -21,20 +28,24 @@ from kernelpkg.capture.verdict import judge
 from kernelpkg.errors import HostError, InputError, KernelpkgError
 from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.manifest import FILE_NAME, Manifest
-from kernelpkg.runtime import journal
+from kernelpkg.runtime import asked, journal
 from kernelpkg.settings import Settings
+
+_STOPPING = {signal.SIGINT, signal.SIGTERM}
 
 
 class Output(NamedTuple):
     folder: Path
     prefix: str  # of the caches' module names
     version: str | None  # their label
+    needs_bundles: bool = False  # it will be an APP, which holds its modules' bundles too
 
 
 class Recording(NamedTuple):
     ending: Ending
+    folder: Path
     manifests: list[Path]
-    bundles: dict[Path, str]  # the label of each bundle of a JIT module, by its folder in the cache
+    bundles: dict[Path, str]  # the label of each bundle of its modules, by its folder in the cache
     errors: list[KernelpkgError]  # one for each thing that could not be recorded
 
 
@@ -47,12 +58,17 @@ def record(
         session.watch()
         watcher = ProcessWatcher(session.work, find_secrets=True)
         ending = supervise(command, session, watcher)
-        if ending.failed and any(output.folder.glob(f"*/{FILE_NAME}")):
+        if ending.failed and holds_recording(output.folder):
             log.warn(f"the command failed, so the recording in {output.folder} is left as it was")
-            return Recording(ending, [], {}, [])
+            return Recording(ending, output.folder, [], {}, [])
         evidence = gather(session, watcher.sightings)
-        result = write_recording(ending, command, output, session, evidence, watcher, settings)
-        _warn_of_gaps(result, session, evidence)
+        while signal.sigtimedwait(_STOPPING, 0):  # those were meant for the command
+            pass
+        uses = libraries.gather(session.work, settings, lambda: ending.failed or _is_stopped())
+        result = write_recording(
+            ending, command, output, session, evidence, watcher, settings, uses
+        )
+        _warn_of_gaps(result, session, evidence, settings)
         if watcher.is_compiling:
             log.warn("the command ended during a compile, so the recording is incomplete")
     return result
@@ -66,13 +82,15 @@ def write_recording(
     evidence: Evidence,
     watcher: ProcessWatcher,
     settings: Settings,
+    uses: Sequence[libraries.Use],
 ) -> Recording:
-    """Write a module for each JIT module that was loaded, and for each cache that was added to."""
+    """Write each module that was loaded or asked for, and one for each cache that was added to."""
     hidden = secrets.in_environment(os.environ) | secrets.in_words(command.argv)
     hidden |= secrets.in_words(evidence.assignments)
-    result = Recording(ending, [], {}, [])
+    result = Recording(ending, output.folder, [], {}, [])
     writer = _Writer(output, settings, hidden | watcher.secrets, result)
-    writer.write_jit_modules(session.work)
+    writer.write_modules(session.work, uses)
+    writer.note_gaps(session.work, uses)
     for folders in session.folders.values():
         writer.write_cache(folders, evidence)
     return result
@@ -89,17 +107,33 @@ class _Writer:
         self._secrets = hidden
         self._result = result
 
-    def write_jit_modules(self, work: Path) -> None:
-        for name, variants in journal.recorded_modules(work).items():
-            modules = [
-                Recorded(manifest, _files_of(folder), f"+{identity[:8]}" * (len(variants) > 1))
-                for identity, (manifest, folder) in variants.items()
-            ]
+    def write_modules(self, work: Path, uses: Sequence[libraries.Use]) -> None:
+        """Write the modules of the JITs and of `kernelpkg.get()`."""
+        modules = libraries.variants(uses)
+        for name, kept in journal.recorded_modules(work).items():
+            for identity, (manifest, folder) in kept.items():
+                modules.setdefault(name, {})[identity] = Recorded(manifest, _files_of(folder))
+        for name, variants in sorted(modules.items()):
+            several = len(variants) > 1
             try:
-                self._write(modules)
-                self._result.bundles.update(journal.recorded_bundles(work, name))
+                self._write([v._replace(suffix=f"+{i[:8]}" * several) for i, v in variants.items()])
             except KernelpkgError as error:
                 self._fail(name, error)
+                continue
+            self._result.bundles.update(journal.recorded_bundles(work, name))
+            for use in uses:
+                if use.entry and use.is_publishable and use.module.manifest.name == name:
+                    self._result.bundles[use.entry.path] = use.module.manifest.version
+
+    def note_gaps(self, work: Path, uses: Sequence[libraries.Use]) -> None:
+        """Say which modules the recording lacks, or has no bundle of."""
+        for name, error in ((use.module.manifest.name, use.error) for use in uses):
+            if error and self._output.needs_bundles:
+                self._fail(f"a bundle of {name}", error)
+            elif error:
+                log.warn(f"{name} is recorded, but was never ready: {error.message}")
+        for label in asked.labels(work):
+            log.warn(f"the recording lacks {label}, which has no sources; name it to `run` too")
         events = journal.read(work)
         if prebuilt := sum(event.reason == journal.FROM_WHEEL for event in events):
             log.warn(
@@ -180,6 +214,11 @@ class _Writer:
         )
 
 
+def _is_stopped() -> bool:
+    """Wait a moment for a signal to stop. Since the command started, all signals are blocked."""
+    return bool(signal.sigtimedwait(_STOPPING, 0.02))
+
+
 def _captured(folders: Sequence[Folder], used: set[str]) -> dict[str, Path]:
     """Return all the files of each entry that was written to or loaded. The first folder wins."""
     files: dict[str, Path] = {}
@@ -196,7 +235,9 @@ def _files_of(folder: Path) -> Iterator[tuple[str, bytes]]:
     return ((name, (folder / name).read_bytes()) for name in walk(folder) if name != FILE_NAME)
 
 
-def _warn_of_gaps(result: Recording, session: Session, evidence: Evidence) -> None:
+def _warn_of_gaps(
+    result: Recording, session: Session, evidence: Evidence, settings: Settings
+) -> None:
     """Warn of what a start from this recording will still have to do."""
     uncovered = [item for item in judge(session.folders, evidence, {})[1] if not item.covered]
     for tool, caller in dict.fromkeys((item.tool, item.caller) for item in uncovered):
@@ -209,6 +250,12 @@ def _warn_of_gaps(result: Recording, session: Session, evidence: Evidence) -> No
                 log.warn(
                     f"the recording lacks what was in {folder.path}; empty that and record again"
                 )
+    for event in journal.read(session.work):
+        if event.outcome == "missed" and settings.on_miss == "background":
+            log.warn(
+                f"{event.name} was not ready when the command asked for it; if the command ran a "
+                "fallback in its place, record again"
+            )
     for path in session.vanished():
         log.warn(f"the recording lacks what was in {path}, which the command removed")
     if result.ending.failed:

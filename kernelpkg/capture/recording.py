@@ -2,6 +2,7 @@
 
 import os
 import re
+import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +13,11 @@ from kernelpkg.capture.secrets import name_of_secret_in
 from kernelpkg.capture.temporary import DRAFT, sweep, temporary_folder
 from kernelpkg.errors import InputError
 from kernelpkg.files import unique_name, writing_to
+from kernelpkg.model import codec
 from kernelpkg.model.manifest import FILE_NAME, Manifest
 from kernelpkg.model.names import slug
 from kernelpkg.sources.local import bind
-from kernelpkg.sources.recorded import HEADER
+from kernelpkg.sources.recorded import HEADER, POINTER, manifest_in
 
 
 class Recorded(NamedTuple):
@@ -24,6 +26,7 @@ class Recorded(NamedTuple):
     manifest: Manifest
     files: Iterable[tuple[str, bytes]]
     suffix: str = ""  # tells the folders of a module's variants apart
+    within: str = ""  # the subfolder of its manifest, if it has files above that
 
 
 def prepare_output(out: Path) -> None:
@@ -53,7 +56,7 @@ def write_module(variants: Sequence[Recorded], out: Path, secrets: Mapping[str, 
             folder.rename(draft / unique_name())
         for folder_name in names:
             (draft / folder_name).rename(out / folder_name)
-    return [out / folder_name / FILE_NAME for folder_name in names]
+    return [manifest_in(out / folder_name) for folder_name in names]
 
 
 def secret_error(name: str, content: bytes, secrets: Mapping[str, str]) -> InputError | None:
@@ -79,13 +82,28 @@ def _write_folder(module: Recorded, folder: Path, secrets: Mapping[str, str]) ->
     manifest = module.manifest
     if not manifest.version:  # a registry never rebinds a label, so each content gets its own
         manifest = manifest._replace(version=f"0+{bind(manifest, {'.': str(folder)}).key[:12]}")
-    write(FILE_NAME, f"{HEADER}\n{tomli_w.dumps(manifest.to_table())}".encode())
+    path, table = os.path.join(module.within, FILE_NAME), manifest.to_table()
+    write(path, f"{HEADER}\n{_note_of(manifest.patches)}{tomli_w.dumps(table)}".encode())
+    if module.within:
+        write(POINTER, os.fsencode(f"{path}\n"))
+
+
+def _note_of(patches: Sequence[str]) -> str:
+    """Return a line that tells the patches that a module came with from those added later."""
+    return f"# It came with its patches ({codec.digest_of(patches)[:12]}).\n" if patches else ""
 
 
 def _is_untouched_recording(folder: Path) -> bool:
-    """Return True if `record` wrote this folder and it lists no patches."""
+    """Return True if `record` wrote this folder and no patch has been added since."""
     try:
-        text = (folder / FILE_NAME).read_text(errors="replace")
-    except OSError:
+        text = manifest_in(folder).read_text(errors="replace")
+        if not re.search(r"^\s*patches\s*=", text, re.M):
+            return text.startswith(HEADER)
+        note = _note_of(tomllib.loads(text).get("patches", ()))
+    except (OSError, ValueError):
         return False
-    return text.startswith(HEADER) and not re.search(r"^\s*patches\s*=", text, re.M)
+    return bool(note) and text.startswith(f"{HEADER}\n{note}")
+
+
+def holds_recording(out: Path) -> bool:
+    return any(manifest_in(folder).is_file() for folder in out.glob("*"))

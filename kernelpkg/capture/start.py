@@ -57,18 +57,23 @@ class Start:
         self.is_busy = evidence.is_working or self._watcher.is_building
         unseen = [UNSEEN, *(f"the work of {reason}" for reason in evidence.unhooked)]
         unseen += (f"what was in {folder}, which is gone" for folder in session.vanished())
-        return Report(
-            ending, caches, modules, work, preparation.unused, unseen, evidence.turned_off
-        )
+        unused = preparation.unused_after(modules)
+        return Report(ending, caches, modules, work, unused, unseen, evidence.turned_off)
 
     def record(self, folder: Path, prefix: str) -> "Recording":
-        """Write the JIT modules that the command has loaded, and the entries that it has added."""
+        """Write the modules that the command has loaded, and the entries that it has added."""
+        from kernelpkg.capture import libraries
         from kernelpkg.capture.record import Output, write_recording  # only a push needs them
 
+        def pause() -> bool:
+            time.sleep(0.02)
+            return not self._session.work.exists()
+
+        uses = libraries.gather(self._session.work, self._settings, pause)
         with self._reading:
             self._session.look_again()
             evidence = gather(self._session, dict(self._watcher.sightings))
-            output = Output(folder, prefix, None)
+            output = Output(folder, prefix, None, needs_bundles=True)
             return write_recording(
                 RUNNING,
                 self._command,
@@ -77,6 +82,7 @@ class Start:
                 evidence,
                 self._watcher,
                 self._settings,
+                uses,
             )
 
 

@@ -18,6 +18,7 @@ from kernelpkg.model.platform import Platform
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import find_all
 from kernelpkg.sources.recorded import check_recorded
+from kernelpkg.sources.vendoring import as_shipped
 from kernelpkg.text import plain
 
 
@@ -43,6 +44,9 @@ def _shard(_ctx: click.Context, _param: click.Parameter, text: str) -> Shard:
 @options.glibc
 @click.option("--publish", metavar="REGISTRY", help="Put the bundles here, and not in the cache.")
 @options.key
+@click.option(
+    "--vendor", is_flag=True, help="Put the bundles beside each manifest, to ship in a package."
+)
 @click.option("--label", metavar="VERSION", help="Use this version in place of each manifest's.")
 @click.option(
     "--jobs",
@@ -75,6 +79,7 @@ def command(
     glibc: str | None,
     publish: str | None,
     keys: tuple[str, ...],
+    vendor: bool,
     label: str | None,
     jobs: int | None,
     ray: str | None,
@@ -92,14 +97,21 @@ def command(
     Example:
       kernelpkg build examples/scale
       kernelpkg build topk --arch 9.0a,10.0f --cuda 13.0 --publish ./registry
+      kernelpkg build src/mylib/kernels --vendor
       kernelpkg build examples/saxpy --arch 10.0 --cpu aarch64 --glibc 2.28
     """
     if publish == "" or (keys and not publish):
         raise click.UsageError("--publish needs a registry, and --key needs --publish")
+    if vendor and (publish or label is not None):
+        raise click.UsageError("--vendor cannot go with --publish or --label; run each by itself")
+    if vendor and not modules:
+        raise click.UsageError("--vendor needs a MODULE")
     if error := ptx_error(arch):
         raise error
     settings = load_settings()
     specs = find_all(modules)
+    if vendor and not dry_run:
+        specs = list(map(as_shipped, specs))
     for spec in specs:
         check_recorded(spec, label, bool(publish))
     matrix = Matrix(
@@ -112,7 +124,8 @@ def command(
         settings.cuda,
         Platform(cpu, glibc),
     )
-    results = build(matrix, BuildOptions(publish, keys, jobs, ray, trace, dry_run), settings)
+    how = BuildOptions(publish, keys, jobs, ray, trace, dry_run, vendor)
+    results = build(matrix, how, settings)
     if not as_json:
         _print(results)
     errors = [result.error for result in results if result.error]

@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from kernelpkg.cache.entry import vendored_folders
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import look_up
 from kernelpkg.cli import options
@@ -44,9 +45,12 @@ def _explain(status: ModuleStatus, settings: Settings) -> Json:
     downloader = Downloader(cache, settings, pins, remember=False)
     try:
         answers = list(downloader.ask(wanted, host))
-        cached = look_up(cache, wanted, host, pins, lambda: downloader.yanks(wanted.name))
-        places = [_place("cache", cached.trace)]
-        places += (_place(answer.registry.url, answer.trace, answer.error) for answer in answers)
+        cached = look_up(cache, wanted, host, pins, lambda: downloader.yanks(wanted))
+        carried = set(map(str, vendored_folders(wanted.sources)))
+        own = [verdict for verdict in cached.trace if verdict.candidate.where in carried]
+        places = [_place("vendored", own)] if own else []
+        places.append(_place("cache", (verdict for verdict in cached.trace if verdict not in own)))
+        places += (_place(answer.url, answer.trace, answer.error) for answer in answers)
     except MissError as error:
         places = [_place(str(settings.lock), (), error)]
     return {

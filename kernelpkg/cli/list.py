@@ -61,7 +61,7 @@ def _cached(cache: Cache) -> Iterator[Json]:
     for layer in cache.layers:
         for name, path in walk_entries(layer):
             with suppress(FormatError):  # `verify` reports these
-                _, bundle, parts = open_entry(path)
+                _, bundle, parts, _ = open_entry(path)
                 versions = tuple(versions_of(name).get(bundle.digest, ()))
                 size = sum(file.size for file in bundle.files_in(parts).values())
                 yanks = [yank for yank in yanks_of(name).get(bundle.key, ()) if yank.names(bundle)]

@@ -53,8 +53,8 @@ def command(
 ) -> None:
     """Record everything that a command compiles, tunes and fetches.
 
-    That is the modules of FlashInfer, SGLang, tvm-ffi and torch, and the caches of vLLM,
-    torch.compile, Triton, DeepGEMM and the autotuners.
+    That is the modules of kernelpkg.get(), FlashInfer, SGLang, tvm-ffi and torch, and the caches
+    of vLLM, torch.compile, Triton, DeepGEMM and the autotuners.
 
     Stop a server with Ctrl-C or SIGTERM once it has answered a few requests.
 
@@ -75,9 +75,9 @@ def command(
             check_app_name(name), publish, keys, adapters, settings, is_whole=True
         )
     folder = out or Path(tempfile.mkdtemp(prefix="kernelpkg-recording-"))
-    output = Output(folder, name, version and check_version(version))
+    output = Output(folder, name, version and check_version(version), bool(publish))
     recording = record(Command(argv, {}, as_json), output, adapters, settings)
-    ending, manifests, _, errors = recording
+    ending, _, manifests, _, errors = recording
     published = _publish(publisher, recording, folder) if publisher else None
     if not out and (published or not manifests or ending.failed):
         shutil.rmtree(folder, ignore_errors=True)

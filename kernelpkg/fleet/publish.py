@@ -80,7 +80,7 @@ class AppPublisher:
 
     def publish(self, recording: Recording, repeats: Collection[str] = ()) -> Published:
         """Publish a recording, unless one of the versions whose entries it `repeats` is yanked."""
-        parts = [read_part(manifest, self._adapters) for manifest in recording.manifests]
+        parts = [read_part(path, recording.folder, self._adapters) for path in recording.manifests]
         modules = [
             self._adopt(open_entry(path), label) for path, label in recording.bundles.items()
         ]

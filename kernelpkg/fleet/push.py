@@ -32,7 +32,7 @@ class Pusher:
     def push(self, start: Start, report: Report) -> None:
         """Push, unless the start took all that it needed from the APP."""
         has_news = any(item.covered for item in report.work) or self._name in report.unused
-        if has_news or any(event.outcome == "compiled" for event in report.modules):
+        if has_news or any(event.outcome in ("compiled", "missed") for event in report.modules):
             with self._pushing:
                 try:
                     self._push(start)

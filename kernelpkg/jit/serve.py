@@ -130,7 +130,7 @@ class Request:
             raise MissError(f"{self.name} is not available: {self._miss}", _recording_hint())
         settings = settings._replace(on_miss="background")  # so that all start before any waits
         started = {
-            _slot(sources): Acquisition(Spec(*Wanted.of(sources)), settings, device)
+            _slot(sources): Acquisition(Spec(*Wanted.of(sources)), settings, device, is_hooked=True)
             for device, sources in self._by_device.items()
         }
         for slot, acquisition in started.items():

@@ -4,6 +4,7 @@ A *ref* is a path that is relative to a named root:
 
     include/factor.cuh              the module's own folder, the root named "."
     ${flashinfer}/data/csrc/a.cu    the folder of the Python package `flashinfer`
+    ${nvidia.nvshmem}/lib           the same, for a part of a namespace package
     ${1}/util.h                     the first outside folder that the manifest names absolutely
     /opt/include/util.h             no root: a source includes it by this absolute path
 
@@ -18,7 +19,7 @@ from kernelpkg.errors import InputError
 OWN = "."
 Roots = Mapping[str, str]
 
-_ROOT = re.compile(r"\$\{(\.|\w+)\}")
+_ROOT = re.compile(r"\$\{(\.|\w+(?:\.\w+)*)\}")
 
 
 def tidy(path: str) -> str:

@@ -6,15 +6,23 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from kernelpkg.errors import InputError
+from kernelpkg.model.manifest import Manifest
 from kernelpkg.registry.folder import FolderStore
 from kernelpkg.registry.reader import Registry
 from kernelpkg.registry.store import Store, redact
 from kernelpkg.settings import Settings
+from kernelpkg.sources.own_registry import filed_as
 
 
 def open_registry(url: str, settings: Settings) -> Registry:
     """Open a registry, without a request. Only that kind of store's client is imported."""
     return Registry(_open_store(url, settings), settings)
+
+
+def open_own_registry(manifest: Manifest, settings: Settings) -> Registry:
+    """Open the registry that a manifest names, with its keys in place of the user's."""
+    own = settings._replace(trusted_keys=tuple(manifest.public_key.split()))
+    return Registry(_open_store(manifest.registry, own), own, filed_as(manifest))
 
 
 def _open_store(url: str, settings: Settings) -> Store:

@@ -16,18 +16,19 @@ from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.locks import exclusive
 from kernelpkg.cache.lookup import pinned, rejection_reason
 from kernelpkg.cache.scratch import scratch
-from kernelpkg.errors import RegistryError
+from kernelpkg.errors import KernelpkgError, RegistryError
 from kernelpkg.model import app
 from kernelpkg.model.bundle import Bundle, Parts
 from kernelpkg.model.host import Host
 from kernelpkg.model.identity import summarise
 from kernelpkg.model.index import Blob, Index, Listing
-from kernelpkg.model.lockfile import Pins
+from kernelpkg.model.lockfile import Pin, Pins
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
 from kernelpkg.model.user_toml import suggest
 from kernelpkg.model.yank import Yank
-from kernelpkg.registry import blobs, open_registry, trust
+from kernelpkg.registry import blobs, open_own_registry, open_registry, trust
 from kernelpkg.registry.reader import Progress, Registry
+from kernelpkg.registry.store import redact
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Wanted
 from kernelpkg.threads import in_parallel
@@ -56,7 +57,7 @@ class Offer(NamedTuple):
 class Answer(NamedTuple):
     """One registry's answer: an offer, a reason for rejecting each of its bundles, or an error."""
 
-    registry: Registry
+    url: str
     offer: Offer | None = None
     trace: tuple[Verdict, ...] = ()
     error: RegistryError | None = None
@@ -68,20 +69,25 @@ class Answer(NamedTuple):
         if self.error:
             return self.error.message
         reasons = [*map(str, self.trace), *(f"a bundle is skipped: {r}" for r in self.skipped)]
-        return f"registry {self.registry.url}: {summarise(reasons) or 'not published there'}"
+        return f"registry {self.url}: {summarise(reasons) or 'not published there'}"
 
 
 class Downloader:
-    """Finds and downloads bundles. With `remember=False` it records no index or label."""
+    """Finds and downloads bundles. With `remember=False` it records no index or label.
+
+    What it learns from a module's own registry, it keeps under that registry's `filed_as`.
+    """
 
     def __init__(self, cache: Cache, settings: Settings, pins: Pins, remember: bool = True) -> None:
         self.registries = [open_registry(url, settings) for url in settings.registry]
+        self._settings = settings
+        self._own: dict[str, Registry] = {}
         self._cache = cache
         self._pins = pins
         self._remember = remember
         self._views: dict[tuple[str, str], View | None] = {}
         self._guards: dict[tuple[str, str], threading.Lock] = {}
-        self._fetched: dict[tuple[str, Parts], Entry] = {}
+        self._fetched: dict[tuple[str, str, Parts], Entry] = {}
         self._labelling = threading.Lock()
         self._connections = threading.Semaphore(_CONNECTIONS)
 
@@ -90,26 +96,48 @@ class Downloader:
         other = copy.copy(self)
         other.registries = [Registry(old.store, old.settings) for old in self.registries]
         other._pins, other._views, other._guards, other._fetched = pins, {}, {}, {}
+        other._own = {n: Registry(r.store, r.settings, n) for n, r in list(self._own.items())}
         return other
 
     def ask(self, wanted: Wanted, host: Host) -> Iterator[Answer]:
-        """Yield each registry's answer, in order. A registry is asked only when its turn comes."""
+        """Yield each registry's answer, in order, and last that of the module's own.
+
+        A registry is asked only when its turn comes.
+        """
         for registry in self.registries:
+            yield self._answer(registry, wanted, host)
+        try:
+            own = self.own_registry(wanted)
+        except RegistryError as error:
+            yield Answer(error.registry, error=error)
+        else:
+            yield from [self._answer(own, wanted, host)] if own else ()
+
+    def own_registry(self, wanted: Wanted) -> Registry | None:
+        """Return the registry that a module's manifest names, if it names one."""
+        if not (wanted.sources and (manifest := wanted.sources.manifest).registry):
+            return None
+        if (name := wanted.filed_as[-1]) not in self._own:
             try:
-                yield self._ask(registry, wanted, host)
-            except RegistryError as error:
-                yield Answer(registry, error=error)
+                self._own.setdefault(name, open_own_registry(manifest, self._settings))
+            except KernelpkgError as error:  # as with no boto3; the module can still be built
+                url = redact(manifest.registry)
+                failure = RegistryError(f"registry {url}: {error.message}", error.hint)
+                failure.registry = url
+                raise failure from None
+        return self._own[name]
 
     def view(self, registry: Registry, name: str) -> View | None:
-        with self._guards.setdefault(key := (registry.url, name), threading.Lock()):
+        key = registry.url, registry.filed_as or name
+        with self._guards.setdefault(key, threading.Lock()):
             if key not in self._views:
                 self._views[key] = self._read_view(registry, name)
         return self._views[key]
 
-    def awaits(self, name: str) -> bool:
+    def awaits(self, wanted: Wanted) -> bool:
         """Return True while another thread reads this module's index."""
-        guards = (self._guards.get((registry.url, name)) for registry in self.registries)
-        return any(guard and guard.locked() for guard in guards)
+        names = wanted.filed_as
+        return any(guard.locked() for (_, n), guard in list(self._guards.items()) if n in names)
 
     def nearest_version(self, name: str, host: Host) -> Offer | None:
         """Return the version of an APP that was recorded on the host most like `host`."""
@@ -117,6 +145,16 @@ class Downloader:
             view = self.view(registry, name)
             if view and (listing := app.nearest_to(host, view.index)):
                 return Offer(registry, view, listing, registry.record(name, listing))
+        return None
+
+    def app_version(self, pin: Pin) -> Offer | None:
+        """Return a pinned bundle if it is a version of an APP, whose index has been read."""
+        for registry in self.registries:
+            view = self._views.get((registry.url, pin.name))
+            for listing in app.newest_first(view.index) if view else ():
+                if view and listing.digest == pin.digest:
+                    offer = Offer(registry, view, listing, registry.record(pin.name, listing))
+                    return offer if offer.bundle.is_app else None
         return None
 
     def suggest(self, wanted: Wanted) -> str:
@@ -132,21 +170,25 @@ class Downloader:
                 return suggest(f"{wanted.name}=={wanted.version}", labels)
         return ""
 
-    def yanks(self, name: str) -> list[Yank]:
+    def yanks(self, wanted: Wanted) -> list[Yank]:
         """Return a module's yanks: from the indexes just read, and else as last seen."""
-        fresh = {url: v for (url, n), v in list(self._views.items()) if v and n == name}
-        remembered = index_state.yanks(self._cache, name, except_at=fresh)
-        return [*(yank for view in fresh.values() for yank in view.index.yanks), *remembered]
+        found: list[Yank] = []
+        for name in wanted.filed_as:
+            fresh = {url: v for (url, n), v in list(self._views.items()) if v and n == name}
+            found += (yank for view in fresh.values() for yank in view.index.yanks)
+            found += index_state.yanks(self._cache, name, except_at=fresh)
+        return found
 
     def fetch(self, offer: Offer, parts: Parts, progress: Progress) -> tuple[Entry, bool]:
         """Return the offered bundle's cache entry, and whether this call downloaded it."""
-        bundle = offer.bundle
-        if entry := self._cached(bundle, parts):
+        bundle, name = offer.bundle, offer.registry.filed_as
+        if entry := self._cached(bundle, parts, name):
             return entry, False
         with exclusive(self._cache, ["download", bundle.digest], f"downloading {bundle.name}"):
-            if entry := self._cached(bundle, parts):
+            if entry := self._cached(bundle, parts, name):
                 return entry, False
-            entry = self._fetched[bundle.digest, parts] = self._download(offer, parts, progress)
+            entry = self._download(offer, parts, progress)
+            self._fetched[name, bundle.digest, parts] = entry
             return entry, True
 
     def note_labels(self, offer: Offer, host: Host) -> None:
@@ -154,18 +196,20 @@ class Downloader:
         if not (offer.view.vouched and self._remember):
             return
         index = offer.view.index
+        name = offer.registry.filed_as or index.name
         with self._labelling:
             for version in offer.listing.versions:
                 label = {b.digest: Labelled(b.key, b.target.arch) for b in index.labelled(version)}
                 archs = {item.arch for item in label.values()}
-                for digest, item in read_label(self._cache, index.name, version).items():
+                for digest, item in read_label(self._cache, name, version).items():
                     if item.arch and item.arch not in archs and not item.arch.runs_on(host.arch):
                         label[digest] = item
-                write_label(self._cache, index.name, version, label)
+                write_label(self._cache, name, version, label)
 
     def _read_view(self, registry: Registry, name: str) -> View | None:
+        filed_as = registry.filed_as or name
         # Read first: another process may note a newer index while this one is fetched.
-        before = index_state.newest_serial(self._cache, name, registry.url)
+        before = index_state.newest_serial(self._cache, filed_as, registry.url)
         if (envelope := registry.envelope(name)) is None:
             return None
         vouched = registry.is_vouched(envelope, locked=self._pins is not None)
@@ -174,15 +218,21 @@ class Downloader:
                 trust.check_fresh(envelope.index, before)
         if vouched and self._remember:
             serial, yanks = envelope.index.serial, envelope.index.yanks
-            index_state.note_index(self._cache, name, registry.url, serial, yanks, before)
+            index_state.note_index(self._cache, filed_as, registry.url, serial, yanks, before)
         return View(envelope.index, vouched)
+
+    def _answer(self, registry: Registry, wanted: Wanted, host: Host) -> Answer:
+        try:
+            return self._ask(registry, wanted, host)
+        except RegistryError as error:
+            return Answer(registry.url, error=error)
 
     def _ask(self, registry: Registry, wanted: Wanted, host: Host) -> Answer:
         if (view := self.view(registry, wanted.name)) is None:
-            return Answer(registry)
+            return Answer(registry.url)
         locked = pinned(wanted, self._pins)
         listings = {listing.digest: listing for listing in _relevant(view.index, wanted, locked)}
-        yanks = self.yanks(wanted.name)
+        yanks = self.yanks(wanted)
 
         def objection(candidate: Candidate) -> str | None:
             bundle = registry.record(wanted.name, listings[candidate.digest])
@@ -198,16 +248,16 @@ class Downloader:
         for verdict in trace:
             log.debug("%s for %s at %s: %s", wanted.name, host.arch, registry.url, verdict)
         if chosen is None:
-            return Answer(registry, trace=trace, skipped=view.index.skipped)
+            return Answer(registry.url, trace=trace, skipped=view.index.skipped)
         listing = listings[chosen.digest]
         offer = Offer(registry, view, listing, registry.record(wanted.name, listing))
-        return Answer(registry, offer, trace)
+        return Answer(registry.url, offer, trace)
 
-    def _cached(self, bundle: Bundle, parts: Parts) -> Entry | None:
-        if entry := self._fetched.get((bundle.digest, parts)):
+    def _cached(self, bundle: Bundle, parts: Parts, filed_as: str) -> Entry | None:
+        if entry := self._fetched.get((filed_as, bundle.digest, parts)):
             return entry  # for another host, and verified as it was unpacked
         for layer in self._cache.layers:
-            path = entry_folder(layer, bundle, parts)
+            path = entry_folder(layer, bundle, parts, filed_as)
             if damage_of(path) is None:
                 return Entry(path, bundle, parts)
         return None
@@ -235,7 +285,7 @@ class Downloader:
             with registry.in_use():
                 runs = blobs.runs_of(offer.listing, offer.bundle, parts)
             in_parallel(receive, runs, _CONNECTIONS)
-            return install(self._cache, staged, offer.bundle, parts)
+            return install(self._cache, staged, offer.bundle, parts, registry.filed_as)
 
 
 def _relevant(index: Index, wanted: Wanted, locked: Collection[str] | None) -> list[Listing]:

@@ -37,11 +37,14 @@ _DAMAGED = "the registry or a proxy is at fault: publish again, or use another r
 
 
 class Registry:
-    def __init__(self, files: Store, settings: Settings) -> None:
+    """With `filed_as`, it is one module's own, and `settings` has that module's keys, if any."""
+
+    def __init__(self, files: Store, settings: Settings, filed_as: str = "") -> None:
         trust.check_public_keys(settings.trusted_keys)
         self.store = files
         self.url = files.url
         self.settings = settings
+        self.filed_as = filed_as  # the cache's name for all that comes from it
         self._records: dict[str, Bundle] = {}
         self._outage = TransientError("")
         self._outage_ends = 0.0
@@ -64,6 +67,8 @@ class Registry:
         keys = self.settings.trusted_keys
         lenient = self.settings.allow_unsigned or not self.store.remote
         with self.in_use():
+            if self.filed_as:
+                return trust.is_vouched_by_own(envelope, keys, locked)
             return trust.is_vouched(envelope, keys, unsigned_is_fine=lenient, locked=locked)
 
     def names(self) -> list[str]:

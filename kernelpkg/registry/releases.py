@@ -6,6 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from kernelpkg import log
+from kernelpkg.cache.stale import current_bundles
 from kernelpkg.errors import InputError, MissError
 from kernelpkg.model import app
 from kernelpkg.model.arch import Arch
@@ -39,24 +40,59 @@ def pins_of(
     return pins
 
 
+def shipped_pins(
+    spec: Spec, gpus: Sequence[Arch], downloader: Downloader, cpus: Sequence[str] = ()
+) -> list[Pin]:
+    """As `pins_of`, with the module's vendored bundles, and its own registry after the others."""
+    assert spec.sources
+    wanted, carried = spec.at(None, None), current_bundles(spec.sources)
+    registries = list(downloader.registries)
+    own = downloader.own_registry(wanted)
+    if own and not (carried and own.store.remote and own.settings.offline):
+        registries.append(own)
+    for registry in registries:
+        if downloader.view(registry, spec.name):  # it may have a yank
+            break
+    yanks = downloader.yanks(wanted)
+    carried = [
+        bundle
+        for bundle in carried
+        if any(_suits(bundle, *machine) for machine in product(gpus or [None], cpus or [None]))
+        and not _is_yanked(spec.name, bundle, (y for y in yanks if y.names(bundle)), gpus)
+    ]
+    if not registries and (lacking := _uncovered(carried, gpus, cpus)):
+        scope = f" for {', '.join(lacking)}" if gpus or cpus else ""
+        message = f"{spec} has no vendored bundle{scope} that can be used, and no registry is set"
+        raise MissError(message, "pass a --registry that has one, or lock other archs")
+    pins = [Pin(spec.name, spec.version, b.target, b.key, b.digest) for b in carried]
+    if registries:
+        pins += _own_pins(spec, gpus, downloader, cpus, registries, carried)[0]
+    return pins
+
+
 def _own_pins(
-    spec: Spec, gpus: Sequence[Arch], downloader: Downloader, cpus: Sequence[str]
+    spec: Spec,
+    gpus: Sequence[Arch],
+    downloader: Downloader,
+    cpus: Sequence[str],
+    registries: Sequence[Registry] = (),
+    carried: Sequence[Bundle] = (),
 ) -> tuple[list[Pin], list[Bundle]]:
     """Return a module's bundles that are not yanked, from the first registry that has any.
 
-    Also return the records of those that are versions of an APP.
+    Also return the records of those that are versions of an APP. No registry need have a bundle
+    for a machine that one of those `carried` suits.
     """
-    if not downloader.registries:
+    if not (registries := registries or downloader.registries):
         raise InputError("no registry is set", "pass --registry, or set KERNELPKG_REGISTRY")
     wanted = spec.at(gpus[0] if gpus else _ANY_ARCH, None)  # a provider may change the name
     hint = "lock another version, or other archs"
     if wanted.sources:
-        first = downloader.registries[0]
+        first = registries[0]
         archs = *(f"--arch={gpu}" for gpu in gpus), *(f"--cpu={cpu}" for cpu in cpus[:1])
         destination = "REGISTRY" if first.store.remote else first.url
         hint = f"`{wanted.command('build', *archs, '--publish', destination)}` publishes it"
-    each_gpu, each_cpu = gpus or (None,), cpus or (None,)
-    for registry in downloader.registries:
+    for registry in registries:
         view = downloader.view(registry, wanted.name)
         if view is None or not (matches := [*_matches(spec, registry, view.index, gpus)]):
             continue
@@ -64,15 +100,10 @@ def _own_pins(
         kept = [
             (version, listing)
             for version, listing in matches
-            if any(_suits(listing, None, cpu) for cpu in each_cpu)
+            if any(_suits(listing, None, cpu) for cpu in cpus or (None,))
             and not _is_yanked(wanted.name, listing, yanked[listing.sources_id], gpus)
         ]
-        uncovered = [
-            " on ".join(map(str, filter(None, machine)))
-            for machine in product(each_gpu, each_cpu)
-            if not any(_suits(listing, *machine) for _, listing in kept)
-        ]
-        if uncovered:
+        if uncovered := _uncovered([*carried, *(listing for _, listing in kept)], gpus, cpus):
             scope = f" for {', '.join(uncovered)}" if gpus or cpus else ""
             message = f"{registry.url} has no bundle of {spec}{scope} that is not yanked"
             raise MissError(message, "publish one, or lock another version")
@@ -81,8 +112,21 @@ def _own_pins(
         versions = (item for item in app.newest_first(view.index) if item.digest in pinned)
         records = (registry.record(wanted.name, listing) for listing in versions)
         return pins, [record for record in records if record.is_app]
+    if not _uncovered(carried, gpus, cpus):
+        return [], []
     message = f"no registry has a bundle of {spec}{' for those archs' if gpus else ''}"
     raise MissError(message, downloader.suggest(wanted) or hint)
+
+
+def _uncovered(
+    bundles: Sequence[Listing | Bundle], gpus: Sequence[Arch], cpus: Sequence[str]
+) -> list[str]:
+    """Return each machine that none of these bundles suits, in words."""
+    return [
+        " on ".join(map(str, filter(None, machine)))
+        for machine in product(gpus or (None,), cpus or (None,))
+        if not any(_suits(bundle, *machine) for bundle in bundles)
+    ]
 
 
 class Change(NamedTuple):
@@ -158,7 +202,9 @@ def _matches(
                 yield wanted.version if is_labelled else listing.versions[0], listing
 
 
-def _is_yanked(name: str, listing: Listing, yanks: Iterable[Yank], gpus: Sequence[Arch]) -> bool:
+def _is_yanked(
+    name: str, listing: Listing | Bundle, yanks: Iterable[Yank], gpus: Sequence[Arch]
+) -> bool:
     """Return True if a yank keeps this bundle out of the lock file. Warn of each that applies."""
     arch, bundle = listing.target.arch, f"{name} {listing.target}"
     for yank in yanks:
@@ -171,7 +217,7 @@ def _is_yanked(name: str, listing: Listing, yanks: Iterable[Yank], gpus: Sequenc
     return False
 
 
-def _suits(listing: Listing, gpu: Arch | None, cpu: str | None) -> bool:
+def _suits(listing: Listing | Bundle, gpu: Arch | None, cpu: str | None) -> bool:
     """Return True if a bundle runs on this GPU and CPU. None stands for any."""
     on_cpu = cpu is None or listing.requires.get("cpu", cpu) == cpu
     return on_cpu and (gpu is None or _runs(listing.target.arch, gpu))

@@ -7,6 +7,7 @@ an index covers every byte that is loaded through it. A trusted index is called 
 - Otherwise an index is vouched for only if it is in a local folder or the user allows it.
 - Any other index serves only to locate the bundles of a lock file.
 - A remote index must not be older than one that was seen before.
+- A module's own registry answers only to that module's keys, whatever the user trusts or allows.
 """
 
 import base64
@@ -88,6 +89,22 @@ def is_vouched(
         f"{what} is unsigned",
         "publish it with --key, use a lock file, or set KERNELPKG_ALLOW_UNSIGNED=1",
     )
+
+
+def is_vouched_by_own(envelope: Envelope, keys: Collection[str], locked: bool) -> bool:
+    """As `is_vouched`, for a module's own registry. Only a folder may come with no `keys`."""
+    if not keys or any(key in keys and _verifies(envelope, key) for key in envelope.signatures):
+        return True
+    if locked and not envelope.signatures:
+        return False
+    if envelope.signatures.keys() & set(keys):
+        fault = "was altered after it was signed"
+    elif envelope.signatures:
+        fault = f"is signed by {_signers(envelope)}, which is not the manifest's public_key"
+    else:
+        fault = "is unsigned, and the manifest names a public_key"
+    hint = "upgrade the package that holds the module, or tell its author"
+    raise TrustError(f"the index of {envelope.index.name} {fault}", hint)
 
 
 def check_fresh(index: Index, newest_seen: int) -> None:

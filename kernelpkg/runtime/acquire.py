@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 ModuleState = Literal["ready", "pending", "failed"]
 
-MISSES = "misses"  # the folder of a journal that has a file for each module that missed
+# The folders of a journal that have a file for each module that was ready, and each that was not.
+HITS, MISSES = "hits", "misses"
 _POLL = 0.02
 _JOBS = 5  # how many jobs may end with no result before the module counts as failed
 
@@ -35,7 +36,10 @@ class Acquisition:
 
     _job: "Job"  # set while it is pending
 
-    def __init__(self, spec: Spec, settings: Settings, device: int = 0) -> None:
+    def __init__(
+        self, spec: Spec, settings: Settings, device: int = 0, *, is_hooked: bool = False
+    ) -> None:
+        """`is_hooked` is for a JIT's hook, which keeps its module in a recording by itself."""
         self.spec = spec
         self.name = spec.name
         self.settings = settings
@@ -47,6 +51,7 @@ class Acquisition:
         self.host: Host | None = None
         self._cache = Cache(settings)
         self._pins = read_pins(settings.lock)
+        self._is_hooked = is_hooked
         self._miss = ""
         self._jobs = 0
         self._for_other_gpus: dict[Arch, Acquisition] = {}
@@ -56,8 +61,8 @@ class Acquisition:
             self._advance()
         except (HostError, MissError) as error:
             self.error = error
-        if settings.journal and not self.entry:
-            self._note_miss(settings.journal / MISSES)
+        if settings.journal:
+            self._note(settings.journal)
         if settings.on_miss != "background":
             self.wait()
 
@@ -111,12 +116,22 @@ class Acquisition:
             self._for_other_gpus[arch] = Acquisition(self.spec, self.settings, device)
         return self._for_other_gpus[arch]
 
-    def _note_miss(self, folder: Path) -> None:
-        """Tell `kernelpkg run` of the miss, unless it has ended."""
+    def _note(self, journal: Path) -> None:
+        """Tell `kernelpkg run` of the hit or the miss, unless it has ended."""
+        path = journal / (HITS if self.entry else MISSES) / segments_of(self.name)[0]
         with suppress(OSError):
-            folder.mkdir(exist_ok=True)
-            why = self.error.message if self.error else self._miss
-            (folder / segments_of(self.name)[0]).write_text(f"{self.name}\n{why}")
+            if not (self.entry and path.exists()):
+                path.parent.mkdir(exist_ok=True)
+                why = "" if self.entry else self.error.message if self.error else self._miss
+                path.write_text(f"{self.name}\n{why}")
+
+    def _keep(self) -> None:
+        """Keep the module for `record` or `run --push`, with its bundle if it has one."""
+        journal = self.settings.journal
+        if journal and self.host and not self._is_hooked and (journal / "manifests").is_dir():
+            from kernelpkg.runtime import asked  # which any other hit need not import
+
+            asked.keep(self.settings, self._wanted, self.host, self.entry)
 
     def _advance(self) -> None:
         """Look in the cache; on a miss, start a job unless the last one has said why it failed."""
@@ -128,8 +143,10 @@ class Acquisition:
                 files = {kernel.file for kernel in entry.bundle.kernels.values()}
                 self.images = {file: entry.read(file) for file in files}
                 self.entry = entry
+                self._keep()
                 return
         self._miss = f"no bundle for {self.host}: {found.reason}"
+        self._keep()
         if self.settings.on_miss == "error":
             raise MissError(
                 self._miss,

@@ -7,6 +7,8 @@ A journal is a folder that they share with `record` or `run`. None of them needs
     bundles/DIGEST          with a manifest: the folder of a bundle that was served, and its label
     recording               is there under `record`, where no tool may use what it had before
     misses/NAME             a module's name, and why `kernelpkg.get()` did not find it ready
+    hits/NAME               the name of a module that `kernelpkg.get()` found ready
+    asked/                  with manifests: the modules of `kernelpkg.get()`; see `asked.py`
     unserved                written by a Python that could not import kernelpkg
 """
 
@@ -30,7 +32,7 @@ from kernelpkg.model import codec, limits, refs
 from kernelpkg.model.codec import Json
 from kernelpkg.model.identity import Inputs
 from kernelpkg.model.manifest import Manifest, parse_manifest
-from kernelpkg.runtime.acquire import MISSES
+from kernelpkg.runtime.acquire import HITS, MISSES
 from kernelpkg.settings import Settings
 from kernelpkg.sources import recorded
 from kernelpkg.sources.local import Sources
@@ -110,7 +112,7 @@ def keep_manifest(settings: Settings, sources: Sources, inputs: Inputs | None = 
             with suppress(OSError):  # another rank was first
                 draft.rename(folder)
         if inputs:
-            data = recorded.encode_inputs(sources, inputs)
+            data = recorded.encode_inputs(manifest, inputs)
             write_atomically(folder / _FILES / recorded.FILE_NAME, data)
 
 
@@ -141,10 +143,10 @@ def read(journal: Path) -> list[Event]:
     with suppress(FileNotFoundError):
         events.append(Event("flashinfer", "not covered", (journal / "unserved").read_text()))
     hooked = {event.name for event in events}  # the hook waits, and knows what became of a miss
-    for path in journal.glob(f"{MISSES}/*"):
+    for path in (*journal.glob(f"{MISSES}/*"), *journal.glob(f"{HITS}/*")):
         name, _, why = path.read_text().partition("\n")
         if (name := name or path.name) not in hooked:  # it is empty if its writer was killed
-            events.append(Event(name, "missed", why))
+            events.append(Event(name, "served" if path.parent.name == HITS else "missed", why))
     cold = {event.name for event in events if event.outcome != "served"}
     longest = {e[:3]: e for e in sorted(events) if e.outcome != "served" or e.name not in cold}
     return list(longest.values())

@@ -7,13 +7,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from kernelpkg.cache.entry import REPAIR, Entry
+from kernelpkg.cache.entry import Entry
 from kernelpkg.errors import LaunchError
 from kernelpkg.host import libraries
 from kernelpkg.model.bundle import LIBRARY_NAME, Bundle
 from kernelpkg.model.elf import Library, initial_values
+from kernelpkg.runtime.dependencies import DRIVER, Dependencies, is_loaded
 
-_DRIVER = ("libcuda.so", "libnvidia-")
 _CUDA_LIBRARY = re.compile(r"lib(cu|nv|npp)")
 # The C++ library's and tvm-ffi's statics, which are the same in every build.
 _NOT_OWN = re.compile(r"_Z(GV)?Z?N?K?(St|9__gnu_cxx|3tvm3ffi)")
@@ -48,52 +48,26 @@ def _load(entry: Entry, path: str) -> Any:
             f"{bundle.name} needs tvm-ffi, which cannot be imported: {error}",
             "run `pip install apache-tvm-ffi`",
         ) from None
-    missing = [soname for soname in bundle.libraries if not _preload(soname)]
+    (needed := Dependencies(entry)).load()
     try:
         library = libraries.read_library_file(path)
     except OSError as error:
-        raise _explain(entry, missing, error) from None
+        raise _explain(entry, needed, error) from None
     _check_symbols(bundle, library)
     unique = frozenset(name for name in library.unique if not _NOT_OWN.match(name))
     _check_own_data(entry, unique)
     try:
         module = tvm_ffi.load_module(path)
     except Exception as error:  # the library's initialisers choose the type
-        raise _explain(entry, missing, error) from None
+        raise _explain(entry, needed, error) from None
     _unique.append((entry, unique))
     return module
-
-
-def _preload(soname: str) -> bool:
-    """Load a dependency, so that the dynamic linker finds it by soname. Return False if missing.
-
-    Wheels come before the system's copy: torch will load theirs, and must not find another.
-    """
-    if "/" in soname:
-        return False
-    if _opens(soname, os.RTLD_NOLOAD):
-        return True
-    if soname.startswith(_DRIVER):
-        return _opens(soname)  # a toolkit has only stubs of these
-    return (
-        any(_opens(f"{folder}/{soname}") for folder in libraries.wheel_folders())
-        or _opens(soname)
-        or any(_opens(f"{folder}/{soname}") for folder in libraries.toolkit_folders())
-    )
-
-
-def _opens(name: str, mode: int = 0) -> bool:
-    try:
-        ctypes.CDLL(name, mode)
-    except OSError:
-        return False
-    return True
 
 
 def _check_symbols(bundle: Bundle, library: Library) -> None:
     """Raise if a CUDA library lacks a symbol. The first call to it would kill the process."""
     for soname, taken in library.taken.items():
-        if _CUDA_LIBRARY.match(soname) and _opens(soname, os.RTLD_NOLOAD):
+        if _CUDA_LIBRARY.match(soname) and is_loaded(soname):
             loaded = ctypes.CDLL(soname, os.RTLD_NOLOAD)
             if lacking := [name for name in taken if not hasattr(loaded, name)]:
                 raise LaunchError(
@@ -139,18 +113,26 @@ def _differing(one: Entry, other: Entry, shared: frozenset[str]) -> Collection[s
     return [name for name in old.keys() & new.keys() if old[name] != new[name]]
 
 
-def _explain(entry: Entry, missing: list[str], error: Exception) -> LaunchError:
-    name = entry.bundle.name
+def _explain(entry: Entry, needed: Dependencies, error: Exception) -> LaunchError:
+    name, missing = entry.bundle.name, needed.missing
     if not os.path.isfile(library_path(entry)):
-        return LaunchError(f"cannot load {name}: {entry.path} has been removed", REPAIR)
+        return LaunchError(f"cannot load {name}: {entry.path} has been removed", entry.repair)
     if os.statvfs(entry.path).f_flag & os.ST_NOEXEC:
         mount = next(filter(os.path.ismount, entry.path.resolve().parents))
+        what, move = "the cache", "set KERNELPKG_CACHE to a folder"
+        if entry.is_vendored:
+            what, move = "its package", "install the package"
         return LaunchError(
-            f"cannot load {name}: the cache is on {mount}, which is mounted noexec",
-            "mount it with exec, or set KERNELPKG_CACHE to a folder on another file system",
+            f"cannot load {name}: {what} is on {mount}, which is mounted noexec",
+            f"mount it with exec, or {move} on another file system",
         )
-    if any(soname.startswith(_DRIVER) for soname in missing):
+    if any(soname.startswith(DRIVER) for soname in missing):
         hint = "install the NVIDIA driver; start a container with --gpus"
+    elif missing and needed.folders:
+        hint = (
+            f"it is not in {', '.join(needed.folders[:3])}; install the package that has it, "
+            "and name its folder in link_flags, as in -L${PACKAGE}/lib"
+        )
     elif missing:
         hint = "install NVIDIA's wheels for it, set CUDA_HOME, or add its folder to LD_LIBRARY_PATH"
     else:
@@ -158,4 +140,5 @@ def _explain(entry: Entry, missing: list[str], error: Exception) -> LaunchError:
             f"cannot load {name}: {str(error).strip()}",
             "if a symbol is undefined, add its source or its library to the manifest",
         )
-    return LaunchError(f"cannot load {name}: {', '.join(missing)} was not found", hint)
+    named = (f"{soname} (which {by} needs)" if by else soname for soname, by in missing.items())
+    return LaunchError(f"cannot load {name}: {', '.join(named)} was not found", hint)

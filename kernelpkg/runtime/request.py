@@ -39,6 +39,7 @@ def encode_request(wanted: Wanted, host: Host) -> bytes:
         "key": sources and sources.key,
         "manifest": sources and sources.manifest.to_table(),
         "roots": sources and dict(sources.roots),
+        "vendored": sources and sources.vendored,
         "arch": str(host.arch),
         "cuda": host.cuda and str(host.cuda),
         "gpu": host.fact("gpu"),
@@ -64,12 +65,13 @@ def read_request(folder: Path) -> Request:
     if document["manifest"] is None:
         return Request(Wanted(document["name"], document["version"]), host)
     manifest, roots = parse_manifest(document["manifest"]), document["roots"]
+    vendored = document.get("vendored", "")
     argument = manifest.name if manifest.generated else roots.get(refs.OWN, "")
     copies = [roots | {refs.OWN: str(folder / _COPY)}] if (folder / _COPY).is_dir() else []
     found, why = [], "a source differs"
     for candidate in (*copies, roots):
         try:
-            if (sources := bind(manifest, candidate)).key == document["key"]:
+            if (sources := bind(manifest, candidate, vendored)).key == document["key"]:
                 found.append(Wanted.of(sources)._replace(argument=argument))
         except InputError as error:
             why = error.message

@@ -42,6 +42,19 @@ class Wanted(NamedTuple):
         """True for an APP with no version, which stands for the newest that fits the host."""
         return not (self.version or self.sources)
 
+    @property
+    def own_registry(self) -> str:
+        return self.sources.manifest.registry if self.sources else ""
+
+    @property
+    def filed_as(self) -> tuple[str, ...]:
+        """The names under which the cache keeps what it may use: its own registry has a second."""
+        if not (self.sources and self.own_registry):
+            return (self.name,)
+        from kernelpkg.sources.own_registry import filed_as  # most hits do not need it
+
+        return self.name, filed_as(self.sources.manifest)
+
     def command(self, subcommand: str, *more: str) -> str:
         """Return the kernelpkg command line for this module, as a hint prints it."""
         import shlex  # a hit does not need it
@@ -143,7 +156,7 @@ def find_all(texts: Sequence[str], pins: Pins = None, is_app: IsApp | None = Non
     if not texts and pins is not None:
         return list(dict.fromkeys(Spec(pin.name, pin.version) for pin in pins))
     specs = (spec for text in texts or builtin_names() for spec in find(text, pins, is_app))
-    distinct = {(s.name, s.version, s.sources and s.sources.roots["."]): s for s in specs}
+    distinct = {(s.name, s.version, s.sources and s.sources.vendored): s for s in specs}
     return list(distinct.values())
 
 

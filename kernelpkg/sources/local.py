@@ -8,7 +8,6 @@ from typing import NamedTuple
 from kernelpkg import log
 from kernelpkg.errors import InputError
 from kernelpkg.files import list_folder, read_users_file
-from kernelpkg.host.facts import package_folder
 from kernelpkg.model import codec, limits, refs, user_toml
 from kernelpkg.model.arch import ptx_error
 from kernelpkg.model.codec import Json
@@ -16,6 +15,8 @@ from kernelpkg.model.identity import Absent, Inputs, recipe_of
 from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
 from kernelpkg.model.names import check_member
 from kernelpkg.sources.hashing import hash_source
+
+VENDORED = ".bundles"  # in place of a manifest's suffix: the folder of its vendored bundles
 
 _RECORD_ENTRY_BYTES = 90  # the least that `bundle.json` spends on a file, beside its name
 
@@ -31,9 +32,16 @@ class Sources(NamedTuple):
     digests: Mapping[str, str]
     recipe: Json
     key: str
+    vendored: str = ""  # where its vendored bundles are, if it has any
 
     def locate(self, ref: str) -> str:
         return refs.locate(ref, self.roots)
+
+    def named_files(self) -> list[str]:
+        """Return the ref of each file that the recipe key covers."""
+        if self.manifest.kind != "files":
+            return list(self.digests)
+        return [refs.join(self.manifest.sources[0], member) for member in self.digests]
 
     def differences(self, inputs: Inputs) -> list[str]:
         """List how the local files differ from those that a build read. [] means they match."""
@@ -76,7 +84,7 @@ def load_sources(path: Path) -> Sources:
     data = read_users_file(path, limits.MANIFEST_BYTES)
     try:
         table = user_toml.parse_toml(data)
-        sources = bind(parse_manifest(table), {refs.OWN: str(path.parent)})
+        sources = bind(parse_manifest(table), {refs.OWN: str(path.parent)}, path.stem + VENDORED)
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint or "correct the manifest") from None
     # Not an error, since the module is still right for the archs that it names.
@@ -85,15 +93,29 @@ def load_sources(path: Path) -> Sources:
     return sources
 
 
-def bind(manifest: Manifest, roots: Mapping[str, str]) -> Sources:
-    """Turn a manifest's paths into refs, and hash the files that it names."""
-    roots = {name: os.path.realpath(folder) for name, folder in roots.items()}
+def bind(manifest: Manifest, roots: Mapping[str, str], vendored: str = "") -> Sources:
+    """Turn a manifest's paths into refs, and hash the files that it names.
 
-    def with_packages(text: str) -> str:
-        for name in refs.roots_in(text):
-            if name not in roots:
-                roots[name] = _package_root(name)
+    `vendored` is the folder of its vendored bundles. A relative one starts at its own root.
+    """
+    roots = {name: os.path.realpath(folder) for name, folder in roots.items()}
+    vendored = vendored and os.path.join(roots[refs.OWN], vendored)
+    texts: list[str] = []
+
+    def collect(text: str) -> str:
+        texts.append(text)
         return text
+
+    manifest.rewrite(collect, collect)
+    for name in (name for text in texts for name in refs.roots_in(text)):
+        if name not in roots:
+            from kernelpkg.sources.packages import package_root  # most hits do not need it
+
+            roots[name] = package_root(name, texts)
+    if manifest.registry or manifest.public_key:
+        from kernelpkg.sources import own_registry  # most hits do not need it
+
+        manifest = own_registry.checked(manifest, roots[refs.OWN])
 
     def name_root(path: str) -> str:
         ref = refs.to_ref(path, roots) if path.startswith("/") else refs.tidy(path)
@@ -105,26 +127,17 @@ def bind(manifest: Manifest, roots: Mapping[str, str]) -> Sources:
             ref = refs.to_ref(f"{folder}/{os.path.basename(ref)}" if is_file else folder, roots)
         return ref
 
-    manifest = manifest.rewrite(with_packages, with_packages).rewrite(name_root, str)
+    manifest = manifest.rewrite(name_root, str)
     manifest = manifest.rewrite(str, lambda flag: refs.contract(flag, roots))
     if stray := manifest.source_flags.keys() - manifest.sources:
         raise InputError(f"source_flags names {min(stray)}, which is not among the sources")
     if manifest.kind == "files":
-        digests = _hash_folder(manifest, roots)
+        digests = _hash_folder(manifest, roots, bool(manifest.registry) or os.path.isdir(vendored))
     else:
         named = (*manifest.sources, *manifest.patches, *manifest.embedded_cubins.values())
         digests = _hash_all({ref: refs.locate(ref, roots) for ref in named})
     recipe = recipe_of(manifest, digests)
-    return Sources(manifest, roots, digests, recipe, codec.digest_of(recipe))
-
-
-def _package_root(name: str) -> str:
-    if name.isidentifier() and (folder := package_folder(name)):
-        return folder
-    raise InputError(
-        f"${{{name}}} stands for the folder of the Python package {name}, which is not installed",
-        "install the package, or ask for the module as name==version",
-    )
+    return Sources(manifest, roots, digests, recipe, codec.digest_of(recipe), vendored)
 
 
 def _hash_named(path: str) -> str:
@@ -137,7 +150,8 @@ def _hash_named(path: str) -> str:
     raise InputError(f"{path} does not exist", hint)
 
 
-def _hash_folder(manifest: Manifest, roots: Mapping[str, str]) -> dict[str, str]:
+def _hash_folder(manifest: Manifest, roots: Mapping[str, str], is_shipped: bool) -> dict[str, str]:
+    """Hash a `files` module. If it `is_shipped` in a package, leave out what pip compiles."""
     top = refs.locate(manifest.sources[0], roots)
     if len(manifest.sources) != 1 or not os.path.isdir(top):
         raise InputError("a files module's sources must be one folder", 'use sources = ["files"]')
@@ -146,7 +160,10 @@ def _hash_folder(manifest: Manifest, roots: Mapping[str, str]) -> dict[str, str]
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
 
     members: list[str] = []
-    for count, (folder, _, files) in enumerate(os.walk(top, onerror=refuse, followlinks=True)):
+    walk = os.walk(top, onerror=refuse, followlinks=True)
+    for count, (folder, subfolders, files) in enumerate(walk):
+        skipped = {n.removesuffix(".toml") + VENDORED for n in files if n.endswith(".toml")}
+        subfolders[:] = set(subfolders) - skipped - ({"__pycache__"} if is_shipped else set())
         members += (f"{folder}/{name}"[len(top) + 1 :] for name in files)
         if max(count, len(members)) > limits.BUNDLE_FILES:
             message = f"{top} holds more than the limit of {limits.BUNDLE_FILES:,} files or folders"

@@ -8,23 +8,36 @@ from pathlib import Path
 
 from kernelpkg import log
 from kernelpkg.errors import InputError
-from kernelpkg.files import read_users_file
+from kernelpkg.files import read_bounded, read_users_file
 from kernelpkg.host.facts import package_version
 from kernelpkg.model import codec, limits, refs
+from kernelpkg.model import manifest as manifests
 from kernelpkg.model.identity import Inputs, summarise
+from kernelpkg.model.manifest import Manifest
+from kernelpkg.model.names import check_member
 from kernelpkg.sources.find import Spec
-from kernelpkg.sources.local import Sources
 
 HEADER = "# Written by `kernelpkg record`."  # the first line of a recorded manifest
 FILE_NAME = "recorded.json"
+POINTER = "manifest-path"  # in a recorded module's folder, if its manifest is further down
 
 _VERSION_IN_HEADER = re.compile(rf"{re.escape(HEADER)} Build it with FlashInfer (\S+)\.".encode())
 
 
-def encode_inputs(sources: Sources, inputs: Inputs) -> bytes:
+def manifest_in(folder: Path) -> Path:
+    """Return the manifest of a recorded module. One that reads `../` has it in a subfolder."""
+    try:
+        return folder / check_member(
+            read_bounded(folder / POINTER, limits.MIB).decode().strip("\n")
+        )
+    except (OSError, ValueError):
+        return folder / manifests.FILE_NAME
+
+
+def encode_inputs(manifest: Manifest, inputs: Inputs) -> bytes:
     """Return the content of `recorded.json`: the label, and the packages' files that were read."""
     files = {r: d for r, d in inputs.files.items() if refs.split(r)[0] not in (None, refs.OWN)}
-    return codec.encode({"version": sources.manifest.version, "files": files})
+    return codec.encode({"version": manifest.version, "files": files})
 
 
 def check_recorded(spec: Spec, label: str | None, publishing: bool) -> None:
@@ -33,7 +46,7 @@ def check_recorded(spec: Spec, label: str | None, publishing: bool) -> None:
     Publishing would give the recorded label to other sources. No pod could use the bundle, and
     the registry would then refuse the right one.
     """
-    if not (spec.sources and spec.sources.manifest.generated):
+    if not (spec.sources and (spec.sources.manifest.generated or _has_header(spec))):
         return
     path = Path(spec.sources.roots[refs.OWN], FILE_NAME)
     if not path.is_file():
@@ -57,6 +70,11 @@ def check_recorded(spec: Spec, label: str | None, publishing: bool) -> None:
                 f"label of their own with --label {version.partition('+')[0]}+patched",
             )
         log.warn(message)
+
+
+def _has_header(spec: Spec) -> bool:
+    path = Path(spec.argument)
+    return path.is_file() and read_bounded(path, len(HEADER)).startswith(HEADER.encode())
 
 
 def _check_header(spec: Spec) -> None:

@@ -1,7 +1,7 @@
 """Copy the files that a build will read from a module's own folder, and leave the others."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kernelpkg.model import refs
@@ -20,32 +20,58 @@ def copy_own_inputs(sources: Sources, target: Path) -> None:
     """
     if (own := sources.roots.get(refs.OWN)) is None:
         return
-    manifest = sources.manifest
-    flags = (*manifest.flags, *manifest.cxx_flags, *sum(manifest.source_flags.values(), ()))
-    search = [*map(sources.locate, (*manifest.include_dirs, *manifest.system_include_dirs))]
-    search = [folder for folder in search if _is_within(folder, own)]
-    named = (ref for ref in named_paths((*flags, *manifest.link_flags)) if "${" not in ref)
-    by_flags = [*named, *(token.strip('<>"') for token in scan_flags(flags).defined)]
-    pending = [*map(sources.locate, sources.digests)]
-    pending += (os.path.join(folder, name) for folder in (own, *search) for name in by_flags)
-    if len(sources.roots) > 1:  # a package's headers may include these, and are too many to scan
-        pending += (header for folder in search for header in _headers_in(folder))
-    for folder in filter(os.path.isdir, (own, *search)):
-        (target / os.path.relpath(folder, own)).mkdir(parents=True, exist_ok=True)
-    seen = set()
-    while pending:
-        if (path := os.path.normpath(pending.pop())) in seen or not _is_within(path, own):
-            continue
-        seen.add(path)
-        if (content := _content(path)) is None:
-            continue
+    for folder in (own, *_search_path(sources)):
+        if _is_within(folder, own) and os.path.isdir(folder):
+            (target / os.path.relpath(folder, own)).mkdir(parents=True, exist_ok=True)
+    for path, content in _scanned(sources, own):
         copy = target / os.path.relpath(path, own)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content)
-        found = scan_includes(content)
-        for token in found.included | found.tested | found.defined:
-            folders = (os.path.dirname(path), *search)
-            pending += (os.path.join(folder, token.strip('<>"')) for folder in folders)
+
+
+def own_inputs(sources: Sources) -> list[str]:
+    """Return the paths of those same files, and of those that the module reaches by `../`."""
+    if sources.manifest.kind == "files":
+        return list(map(os.path.normpath, _of_own_root(sources, sources.named_files())))
+    return [path for path, _ in _scanned(sources, "")]
+
+
+def _scanned(sources: Sources, top: str) -> Iterator[tuple[str, bytes]]:
+    """Yield each file below `top` that a path from the module's own folder may lead a build to."""
+    manifest, own = sources.manifest, sources.roots[refs.OWN]
+    flags = (*manifest.flags, *manifest.cxx_flags, *sum(manifest.source_flags.values(), ()))
+    search = [folder for folder in _search_path(sources) if _is_within(folder, top)]
+    named = (ref for ref in named_paths((*flags, *manifest.link_flags)) if "${" not in ref)
+    pending = _of_own_root(sources, sources.digests)
+    pending += _joined((own, *search), (*named, *scan_flags(flags).defined), top)
+    if len(sources.roots) > 1:  # a package's headers may include these, and are too many to scan
+        pending += (header for folder in search for header in _headers_in(folder))
+    seen = set()
+    while pending:
+        if (path := os.path.normpath(pending.pop())) in seen or not _is_within(path, top):
+            continue
+        seen.add(path)
+        if (content := _content(path)) is not None:
+            yield path, content
+            found = scan_includes(content)
+            tokens = found.included | found.tested | found.defined
+            pending += _joined((os.path.dirname(path), *search), tokens, top)
+
+
+def _search_path(sources: Sources) -> list[str]:
+    manifest = sources.manifest
+    return _of_own_root(sources, (*manifest.include_dirs, *manifest.system_include_dirs))
+
+
+def _of_own_root(sources: Sources, named: Iterable[str]) -> list[str]:
+    return [sources.locate(ref) for ref in named if refs.split(ref)[0] == refs.OWN]
+
+
+def _joined(folders: Sequence[str], tokens: Iterable[str], top: str = "") -> Iterator[str]:
+    """Yield each name in each folder. An absolute name counts only with a `top` to hold it."""
+    names = (token.strip('<>"') for token in tokens)
+    names = (name for name in names if top or not os.path.isabs(name))
+    return (os.path.join(folder, name) for name in names for folder in folders)
 
 
 def _is_within(path: str, top: str) -> bool:

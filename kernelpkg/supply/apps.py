@@ -1,13 +1,18 @@
-"""Tell an APP from a mistyped module, and get an APP together with its JIT modules."""
+"""Tell an APP from a mistyped module, and get an APP together with its modules."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from kernelpkg import log
+from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.labels import numbered
 from kernelpkg.cache.layers import Cache
-from kernelpkg.errors import RegistryError
+from kernelpkg.errors import InputError, RegistryError
 from kernelpkg.model import app
 from kernelpkg.settings import Settings
-from kernelpkg.sources.find import Wanted, find_all, read_pins
+from kernelpkg.sources import shipped
+from kernelpkg.sources.find import Spec, Wanted, find, find_all, read_pins
+from kernelpkg.sources.recorded import manifest_in
 from kernelpkg.supply.status import ModuleStatus, on_each_host
 
 Get = Callable[[Sequence[ModuleStatus]], list[ModuleStatus]]
@@ -38,12 +43,30 @@ def wants_of(
     modules: Sequence[str], settings: Settings, cpu: str | None = None
 ) -> list[ModuleStatus]:
     """Return an empty status for each MODULE argument on each of this machine's hosts."""
+    if settings.lock and not modules:
+        return on_each_host(locked_modules(settings.lock), settings, cpu)
     specs = find_all(modules, read_pins(settings.lock), lambda name: is_known(name, settings))
     return on_each_host(specs, settings, cpu)
 
 
+def locked_modules(lock: Path) -> list[Spec]:
+    """Return the modules of a lock file."""
+    return shipped.with_manifests(find_all((), read_pins(lock)), lock)
+
+
+def manifests_of(version: Entry) -> dict[str, Path]:
+    """Return the manifest in each folder of a version of an APP."""
+    folders = sorted({name.partition("/")[0] for name in version.bundle.files})
+    return {folder: manifest_in(version.path / folder) for folder in folders}
+
+
+def shipped_in(version: Entry) -> list[str]:
+    """Return the manifests of the modules in an APP whose libraries supply their bundles."""
+    return [str(p) for folder, p in manifests_of(version).items() if folder.endswith(shipped.MARK)]
+
+
 def with_members(get: Get, wants: Sequence[ModuleStatus], cache: Cache) -> list[ModuleStatus]:
-    """Return `get(wants)`, and then the same for the JIT modules of each APP among them."""
+    """Return `get(wants)`, and then the same for the modules of each APP among them."""
     statuses = one_version_each(get(wants), cache)
     asked = {(s.wanted.name, s.wanted.version, s.host.arch) for s in statuses}
     members = {
@@ -54,6 +77,14 @@ def with_members(get: Get, wants: Sequence[ModuleStatus], cache: Cache) -> list[
         if status.bundle and status.bundle.is_app
         for pin in app.members(status.bundle)
     }
+    for status in statuses:
+        for path in shipped_in(status.entry) if status.entry and status.entry.bundle.is_app else ():
+            try:
+                own = find(path)[0]._replace(flags=status.wanted.flags).on(status.host)
+            except InputError as error:  # its package is not installed here
+                log.warn_once(f"a module of {status.wanted.name} is left out: {error.message}")
+            else:
+                members[own.name, path, status.host.arch] = ModuleStatus(own, status.host)
     more = [status for key, status in members.items() if key not in asked]
     return statuses + (get(more) if more else [])
 

@@ -14,7 +14,7 @@ from kernelpkg.sources.find import Spec, Wanted
 
 
 class ModuleStatus(NamedTuple):
-    """One module on one host. `origin` is "cache", "registry" or "build"."""
+    """One module on one host. `origin` is "vendored", "cache", "registry" or "build"."""
 
     wanted: Wanted
     host: Host
@@ -29,6 +29,7 @@ class ModuleStatus(NamedTuple):
         return "ready" if self.entry else "available" if self.bundle else "missing"
 
     def having(self, entry: Entry, origin: str) -> "ModuleStatus":
+        origin = "vendored" if entry.is_vendored else origin
         return self._replace(origin=origin, bundle=entry.bundle, entry=entry)
 
     def to_json(self) -> Json:

@@ -22,7 +22,7 @@ from kernelpkg.registry.download import Answer, Downloader, Offer
 from kernelpkg.registry.reader import Track
 from kernelpkg.registry.trust import TrustError
 from kernelpkg.settings import Settings
-from kernelpkg.sources.find import read_pins
+from kernelpkg.sources.find import Wanted, read_pins
 from kernelpkg.sources.local import Sources
 from kernelpkg.supply.status import ModuleStatus
 from kernelpkg.threads import in_parallel
@@ -94,16 +94,17 @@ class Supplier:
             for position, result in zip(wants, built, strict=True):
                 failure = result if isinstance(result, KernelpkgError) else None
                 miss = statuses[position].error
-                if failure and miss and self._downloader.registries:
+                had_registry = self._downloader.registries or statuses[position].wanted.own_registry
+                if failure and miss and had_registry:
                     failure = _with_download_failure(failure, miss)
                 elif isinstance(miss, RegistryError) and not isinstance(miss, TrustError):
                     log.warn_once(miss.message)
                 results[position] = self._verified(results[position], failure)
         return results
 
-    def awaits_index(self, name: str) -> bool:
+    def awaits_index(self, wanted: Wanted) -> bool:
         """Return True while a registry has yet to answer for this module."""
-        return self._downloader.awaits(name)
+        return self._downloader.awaits(wanted)
 
     def borrow(self, name: str, host: Host) -> Entry | None:
         """Download the nearest version of an APP that has none for `host`, for its manifests."""
@@ -161,7 +162,7 @@ class Supplier:
         """Return True if `cached` will do. `name==version` accepts only the offered bundle."""
         if status.wanted.sources is None:
             return cached.digest == offered.digest
-        yanks = self._downloader.yanks(cached.name)
+        yanks = self._downloader.yanks(status.wanted)
         is_yanked = any(yank.hides(cached, status.host.arch) for yank in yanks)
         return rank(cached.target) <= rank(offered.target) and not is_yanked
 
@@ -193,7 +194,7 @@ class Supplier:
     def _yank_of(self, status: ModuleStatus) -> Yank | None:
         """Return the yank that covers these sources, if any. A build would repeat its bug."""
         if sources := status.wanted.sources:
-            for yank in self._downloader.yanks(status.wanted.name):
+            for yank in self._downloader.yanks(status.wanted):
                 withdrawn = (item.files for item in yank.sources if item.key == sources.key)
                 if yank.covers(status.host.arch) and not all(map(sources.changed_files, withdrawn)):
                     return yank
@@ -209,7 +210,7 @@ class Supplier:
         return status._replace(origin=None, error=failure)
 
     def _look_up(self, status: ModuleStatus) -> Lookup:
-        yanks = functools.partial(self._downloader.yanks, status.wanted.name)
+        yanks = functools.partial(self._downloader.yanks, status.wanted)
         return look_up(self._cache, status.wanted, status.host, self._pins, yanks)
 
     def _discard_damaged(self, found: Lookup) -> None:

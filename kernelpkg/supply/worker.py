@@ -119,7 +119,7 @@ class Worker:
         self._early = {name: build for name, build in self._early.items() if name in self._taken}
         for name, (since, supplier, request) in list(self._asking.items()):
             is_due = time.monotonic() - since > _SILENCE and name not in self._early
-            if is_due and request.wanted.sources and supplier.awaits_index(request.wanted.name):
+            if is_due and request.wanted.sources and supplier.awaits_index(request.wanted):
                 self._early[name] = self._builds.submit(self._build_early, name, supplier, request)
 
     def _build_early(self, name: str, supplier: Supplier, request: Request) -> bool:

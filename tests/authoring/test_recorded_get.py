@@ -1,0 +1,134 @@
+"""`record` sees `kernelpkg.get()`, so a recording holds an application's libraries too."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelpkg.sources.local import load_sources
+from tests.support.bundles import publish, write_module
+from tests.support.program import REPO, edit, kernelpkg, report
+from tests.support.server import serving
+
+ASK = "import kernelpkg, mylib; print(kernelpkg.get(f'{mylib.__path__[0]}/module').state)"
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    (package := tmp_path / "site" / "mylib").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(package.parent))
+    monkeypatch.chdir(tmp_path)
+    return package
+
+
+def with_scale(package):
+    """Add a module whose header is above its own folder."""
+    module = shutil.copytree(REPO / "examples" / "scale", package / "module")
+    (module / "include").rename(package / "include")
+    edit(module / "module.toml", '"include"', '"../include"')
+    (module / "unread.txt").write_text("not an input")
+    return module
+
+
+def wrapped(*words, script=ASK, **options):
+    result = kernelpkg(*words, "--json", "--", sys.executable, "-c", script, **options)
+    return json.loads(result.stdout) | {"stderr": result.stderr}
+
+
+def pod(tmp_path, name="pod"):
+    """Another home, another cache, and the package at another path."""
+    site = shutil.copytree(tmp_path / "site", tmp_path / name / "site")
+    return {"HOME": site.parent, "KERNELPKG_CACHE": site.parent / "cache", "PYTHONPATH": site}
+
+
+def outcomes(result):
+    return [(module["name"], module["outcome"]) for module in result["modules"]]
+
+
+def test_a_recording_is_built_and_run_elsewhere(package, registry, tmp_path):
+    key = load_sources(with_scale(package) / "module.toml").key
+    recording = wrapped("record", "-o", "recorded")  # the program ends before its module is built
+    assert "pending" in recording["stderr"] and "record again" in recording["stderr"]
+    (manifest,) = map(Path, recording["manifests"])
+    assert load_sources(manifest).key == key and not list(tmp_path.glob("recorded/**/unread.txt"))
+    assert wrapped("record", "-o", "recorded")["manifests"] == [str(manifest)]
+
+    elsewhere = pod(tmp_path)
+    shutil.rmtree(package.parent)
+    (cell,) = report("build", "recorded", "--publish", registry)["cells"]
+    assert cell["target"]["arch"] == "sm_90"
+    result = wrapped("run", "recorded", "--registry", registry, "--require-warm", env=elsewhere)
+    assert outcomes(result) == [("scale", "served")] and not result["unused"]
+
+    edit(elsewhere["PYTHONPATH"] / "mylib" / "include" / "factor.cuh", "2.0f", "3.0f")
+    strict = elsewhere | {"KERNELPKG_ON_MISS": "error"}
+    patched = wrapped("run", "recorded", env=strict, script=f"try: {ASK}\nexcept Exception: pass")
+    assert outcomes(patched) == [("scale", "missed")] and not patched["warm"]
+
+
+def test_the_first_pod_pushes_a_librarys_module(package, registry, tmp_path):
+    with_scale(package)
+    first = wrapped("run", "chat", "--registry", registry, "--push")
+    assert not first["warm"] and first["push"] == {"version": "1", "error": None}
+    second = wrapped("run", "chat", "--registry", registry, "--require-warm", env=pod(tmp_path))
+    assert outcomes(second) == [("scale", "served")]
+
+
+@pytest.mark.parametrize("how", ["vendored", "own registry"])
+def test_an_app_never_publishes_what_a_library_supplied(how, package, registry, tmp_path):
+    module = write_module(package / "module")
+    with serving(tmp_path / "theirs") as server:
+        if how == "vendored":
+            kernelpkg("build", module, "--vendor")
+        else:
+            public = report("keygen", "key")["public_key"]
+            write_module(module, extra=f'registry = "{server.url}"\npublic_key = "{public}"\n')
+            publish(module, server.root, keys=["key"])
+        assert wrapped("record", "--name", "chat", "--publish", registry)["version"] == "1"
+        assert [path.name for path in registry.glob("index/*")] == ["chat.json"]
+        where = ("--registry", registry)
+        result = wrapped("run", "chat", *where, "--require-warm", env=pod(tmp_path))
+        assert outcomes(result) == [("data", "served")] and not result["unused"]
+
+        kernelpkg("lock", "chat", *where, "-o", "lock")
+        locked = pod(tmp_path, "locked") | {"KERNELPKG_LOCK": tmp_path / "lock"}
+        kernelpkg("download-kernels", *where, env=locked)
+    assert wrapped("run", "--require-warm", env=locked | {"KERNELPKG_ON_MISS": "error"})["warm"]
+
+
+def test_files_that_are_gone_by_the_end_and_a_label(package, registry):
+    publish(write_module("published", name="published"), registry)
+    script = """
+import kernelpkg, shutil
+kernelpkg.get("published==1.0")
+kernelpkg.switch("temporary", fast=print, fallback=print)
+shutil.rmtree("temporary")
+"""
+    key = load_sources(write_module("temporary") / "module.toml").key
+    result = wrapped("record", "-o", "out", script=script, env={"KERNELPKG_REGISTRY": registry})
+    assert [load_sources(Path(path)).key for path in result["manifests"]] == [key]
+    assert "lacks published==1.0" in result["stderr"] and "never ready" not in result["stderr"]
+
+
+@pytest.mark.slow
+def test_patches_and_absolute_folders_keep_their_key(package, tmp_path):
+    module = with_scale(package)
+    edit(module / "module.toml", '"../include"]', f'"{package}/include"]\npatches = ["a.patch"]')
+    (module / "a.patch").write_text("--- /dev/null\n+++ b/new.cuh\n@@ -0,0 +1 @@\n+// new\n")
+    for _ in range(2):
+        (manifest,) = wrapped("record", "-o", "recorded")["manifests"]
+    assert load_sources(Path(manifest)).key == load_sources(module / "module.toml").key
+    edit(Path(manifest), '"a.patch",', '"a.patch", "mine.patch",')
+    assert "in the way" in wrapped("record", "-o", "recorded", code=1)["errors"][0]
+
+
+@pytest.mark.slow
+def test_a_built_in_module(registry, tmp_path):
+    script = "import kernelpkg; kernelpkg.get('sparse_metadata')"
+    wrapped("record", "--name", "chat", "--publish", registry, script=script)
+    fresh = {"KERNELPKG_CACHE": tmp_path / "fresh"}
+    result = wrapped("run", "chat", "--registry", registry, script=script, env=fresh)
+    assert result["warm"] and outcomes(result) == [("sparse_metadata", "served")]
