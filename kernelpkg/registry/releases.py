@@ -57,7 +57,7 @@ def shipped_pins(
     carried = [
         bundle
         for bundle in carried
-        if any(_suits(bundle, *machine) for machine in product(gpus or [None], cpus or [None]))
+        if any(_suits(bundle, *machine) for machine in product(gpus or (None,), cpus or (None,)))
         and not _is_yanked(spec.name, bundle, (y for y in yanks if y.names(bundle)), gpus)
     ]
     if not registries and (lacking := _uncovered(carried, gpus, cpus)):

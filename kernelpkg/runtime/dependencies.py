@@ -103,7 +103,9 @@ class Dependencies:
         """Warn if the process has another library of this name than the one that was linked."""
         linked = [path for path in self._files if soname.startswith(os.path.basename(path))]
         loaded = facts.mapped_file(soname) if linked else None
-        if loaded and hash_source(loaded) not in (None, *map(hash_source, linked)):
+        if loaded is None or loaded in map(os.path.realpath, linked):
+            return
+        if hash_source(loaded) not in (None, *map(hash_source, linked)):
             log.warn_once(
                 f"{self._entry.bundle.name} was linked to {linked[0]}, and will use {loaded}, "
                 "which this process has loaded already"
