@@ -9,7 +9,7 @@ from kernelpkg.errors import InputError
 from kernelpkg.sources.local import load_sources
 from tests.support.bundles import entries, publish, write_module
 from tests.support.program import edit, kernelpkg, python, report
-from tests.support.server import serving
+from tests.support.server import ALWAYS, login_page, serving
 
 WAIT = "import kernelpkg, sys; (m := kernelpkg.get(sys.argv[1])).wait(); print(m.path)"
 SOME_KEY = "ed25519:" + "A" * 43
@@ -94,6 +94,16 @@ def test_the_operators_settings_win(library, registry, tmp_path):
     assert library.server.requests == []
     refusal = kernelpkg("prewarm", library.module, "--lock", lock, env=fresh, code=1)
     assert "is not in the lock file" in refusal.stderr
+
+
+@pytest.mark.slow
+def test_a_module_that_it_lacks_or_cannot_send_is_built(library, scale):
+    own = f'registry = "{library.server.url}"\npublic_key = "{library.public_key}"\nsources ='
+    edit(scale / "module.toml", "sources =", own)
+    assert first("prewarm", scale)["origin"] == "build" and library.server.count("scale")
+    library.server.inject(login_page, times=ALWAYS)
+    path = python(WAIT, scale, env={"KERNELPKG_ARCH": "8.0"}).stdout.strip()
+    assert first("status", scale, "--arch", "8.0")["path"] == path
 
 
 def test_a_lock_file_finds_the_installed_manifest(library, tmp_path):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from kernelpkg.errors import InputError
-from kernelpkg.sources.packages import package_root
+from kernelpkg.sources.packages import package_folders, package_root
 from tests.support.program import kernelpkg, python
 
 SOURCE = """
@@ -20,6 +20,7 @@ extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_answer(void*, const TVMFFIAny*, int,
 """
 LOAD = """
 import sys, kernelpkg
+sys.modules["torch"] = None  # tvm-ffi would take seconds to import it
 try:
     print(kernelpkg.get(sys.argv[1]).load().answer())
 except kernelpkg.KernelpkgError as error:
@@ -95,6 +96,20 @@ def test_a_vendored_library_finds_those_of_its_own_package(tmp_path):
     shared(copy, "int engine() { return 7; }", "-Wl,-soname,libengine.so")
     taken = python(f"import ctypes; ctypes.CDLL({str(copy)!r})\n{LOAD}", moved / "m")
     assert f"will use {copy}" in taken.stderr
+
+
+@pytest.mark.slow
+def test_nvidias_own_wheel(tmp_path):
+    if not any(package_folders("nvidia.cu13")):
+        pytest.skip("needs NVIDIA's wheels for CUDA 13")
+    link = ["-L${nvidia.cu13}/lib", "-l:libnvrtc.so.13"]
+    module = module_in(tmp_path / "lib", tmp_path / "lib", ".", link)
+    (module / "engine.h").write_text(
+        'extern "C" int nvrtcVersion(int*, int*);\n'
+        "static int engine() { int major, minor; nvrtcVersion(&major, &minor); return major; }\n"
+    )
+    kernelpkg("build", module, "--vendor")
+    assert python(LOAD, module, env={"PATH": "", "CUDA_HOME": None}).stdout == "13\n"
 
 
 def test_paths_in_two_parts_of_a_namespace_are_named(tmp_path, monkeypatch):

@@ -69,6 +69,7 @@ def test_a_recording_is_built_and_run_elsewhere(package, registry, tmp_path):
     assert outcomes(patched) == [("scale", "missed")] and not patched["warm"]
 
 
+@pytest.mark.slow
 def test_the_first_pod_pushes_a_librarys_module(package, registry, tmp_path):
     with_scale(package)
     first = wrapped("run", "chat", "--registry", registry, "--push")
@@ -77,7 +78,7 @@ def test_the_first_pod_pushes_a_librarys_module(package, registry, tmp_path):
     assert outcomes(second) == [("scale", "served")]
 
 
-@pytest.mark.parametrize("how", ["vendored", "own registry"])
+@pytest.mark.parametrize("how", [pytest.param("vendored", marks=pytest.mark.slow), "own registry"])
 def test_an_app_never_publishes_what_a_library_supplied(how, package, registry, tmp_path):
     module = write_module(package / "module")
     with serving(tmp_path / "theirs") as server:
@@ -99,6 +100,7 @@ def test_an_app_never_publishes_what_a_library_supplied(how, package, registry, 
     assert wrapped("run", "--require-warm", env=locked | {"KERNELPKG_ON_MISS": "error"})["warm"]
 
 
+@pytest.mark.slow
 def test_files_that_are_gone_by_the_end_and_a_label(package, registry):
     publish(write_module("published", name="published"), registry)
     script = """

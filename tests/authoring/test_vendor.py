@@ -90,6 +90,7 @@ def test_an_installed_wheel_is_a_hit_with_nothing_and_builds_for_another_gpu(tmp
     assert entries(cache) == [] and snapshot(site) == before
 
 
+@pytest.mark.slow
 def test_shards_add_up_and_an_edit_leaves_nothing_stale(scale, tmp_path):
     key = report("explain", scale)["modules"][0]["key"]
     other = shutil.copytree(scale, tmp_path / "other machine")
