@@ -16,8 +16,9 @@ hypothesis.settings.load_profile("short")
 
 
 def pytest_configure():
-    # A shell's background jobs ignore Ctrl-C, and every process that they start inherits that.
+    # A shell's background jobs ignore Ctrl-C, and nohup's a hang-up. Their children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):
