@@ -1,4 +1,7 @@
-"""What benchmarks/engine.py times. A workload returns when it had its tokens, and the tokens."""
+"""What benchmarks/engine.py times. A workload returns when it had its tokens, and the tokens.
+
+A server then goes on for `linger` seconds, in which kernelpkg can push.
+"""
 
 import json
 import socket
@@ -13,7 +16,7 @@ from typing import Any
 
 Tokens = list[list[int]]
 Launch = Callable[..., subprocess.Popen[bytes]]  # starts Python in a pod, with these arguments
-Workload = Callable[[Path, Launch], tuple[float, Tokens]]
+Workload = Callable[[Path, Launch, float], tuple[float, Tokens]]
 
 PROMPTS = [[*range(100, 100 + length)] for length in (5, 300)]
 QWEN3_0_6B = {  # its shape; the weights are random
@@ -67,23 +70,25 @@ LOOPBACK_ONLY = {
 }
 
 
-def vllm_server(model: Path, launch: Launch) -> tuple[float, Tokens]:
+def vllm_server(model: Path, launch: Launch, linger: float) -> tuple[float, Tokens]:
     def complete(port: int, prompt: list[int], sampling: dict[str, float]) -> Any:
         body = {"prompt": prompt, "max_tokens": 8, "return_token_ids": True, **sampling}
         return _post(port, "v1/completions", body)["choices"][0]["token_ids"]
 
-    return _serve(launch, ["vllm.entrypoints.cli.main", "serve", model], VLLM, complete)
+    return _serve(launch, ["vllm.entrypoints.cli.main", "serve", model], VLLM, complete, linger)
 
 
-def sglang_server(model: Path, launch: Launch) -> tuple[float, Tokens]:
+def sglang_server(model: Path, launch: Launch, linger: float) -> tuple[float, Tokens]:
     def complete(port: int, prompt: list[int], sampling: dict[str, float]) -> Any:
         body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 8, **sampling}}
         return _post(port, "generate", body)["output_ids"]
 
-    return _serve(launch, ["sglang.launch_server", f"--model-path={model}"], SGLANG, complete)
+    return _serve(
+        launch, ["sglang.launch_server", f"--model-path={model}"], SGLANG, complete, linger
+    )
 
 
-def vllm_script(model: Path, launch: Launch) -> tuple[float, Tokens]:
+def vllm_script(model: Path, launch: Launch, _linger: float) -> tuple[float, Tokens]:
     """Run a program that builds an `LLM`, to its end."""
     program = Path(__file__).with_name("engine_script.py").resolve()
     with tempfile.NamedTemporaryFile() as tokens:
@@ -93,7 +98,11 @@ def vllm_script(model: Path, launch: Launch) -> tuple[float, Tokens]:
 
 
 def _serve(
-    launch: Launch, module: list[Any], options: dict[str, Any], complete: Callable[..., Any]
+    launch: Launch,
+    module: list[Any],
+    options: dict[str, Any],
+    complete: Callable[..., Any],
+    linger: float,
 ) -> tuple[float, Tokens]:
     """Start a server, ask for greedy and then for sampled tokens, and stop it with SIGTERM."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -110,7 +119,9 @@ def _serve(
             tokens = [complete(port, prompt, {"temperature": 0}) for prompt in PROMPTS]
             for prompt in PROMPTS:
                 complete(port, prompt, {"top_k": 20, "top_p": 0.9})
-            return time.monotonic(), tokens
+            ended = time.monotonic()
+            time.sleep(linger)
+            return ended, tokens
         finally:
             process.terminate()
 
