@@ -25,9 +25,8 @@ def compare(workload: Workload, work: Path, runs: int) -> bool:
     (work / "fleet").mkdir()
     alone = functools.partial(start, workload, work, new_home(work))
     rows: dict[str, list[Start]] = {"cold": [alone()], "warm restart": [], "a later pod": []}
-    rows["the first pod"] = [
-        pod("fleet", "--push", linger=load_settings().settle_time + PUSH_SECONDS)
-    ]
+    until_pushed = 2 * load_settings().settle_time + PUSH_SECONDS  # to see late work, and its end
+    rows["the first pod"] = [pod("fleet", "--push", linger=until_pushed)]
     for _ in range(runs):
         rows["warm restart"].append(alone())
         rows["a later pod"].append(pod("fleet", "--push"))

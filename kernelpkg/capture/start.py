@@ -37,7 +37,7 @@ class Start:
         settings: Settings,
     ) -> None:
         self.began = time.monotonic()
-        self.is_busy = False  # at the last report, something was being compiled or tuned
+        self.is_busy = False  # at the last report, something was being compiled, tuned or fetched
         self._command = command
         self._session = session
         self._watcher = watcher
@@ -54,7 +54,9 @@ class Start:
             evidence = gather(session, dict(self._watcher.sightings))
             caches, work = judge(session.folders, evidence, preparation.recorded_keys)
             modules = preparation.with_builds(journal.read(session.work))
-        self.is_busy = evidence.is_working or self._watcher.is_building
+        self.is_busy = (
+            evidence.is_working or self._watcher.is_building or journal.is_waiting(session.work)
+        )
         unseen = [UNSEEN, *(f"the work of {reason}" for reason in evidence.unhooked)]
         unseen += (f"what was in {folder}, which is gone" for folder in session.vanished())
         return Report(

@@ -89,7 +89,8 @@ class Request:
             if not entries and self._has_own_build():
                 event = event._replace(reason=f"from {self._adapter.tool}'s own build")
             elif not entries:
-                entries = self._acquire()
+                with journal.waiting(settings):
+                    entries = self._acquire()
                 if settings.journal and any(map(self._was_built_here, entries)):
                     event = Event(self.name, "compiled", "", round(time.monotonic() - began, 2))
         except KernelpkgError as error:

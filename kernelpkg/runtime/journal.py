@@ -7,12 +7,14 @@ A journal is a folder that they share with `record` or `run`. None of them needs
     bundles/DIGEST          with a manifest: the folder of a bundle that was served, and its label
     recording               is there under `record`, where no tool may use what it had before
     misses/NAME             a module's name, and why `kernelpkg.get()` did not find it ready
+    waiting/PID-ID          is there while that process waits for a module's download or build
     unserved                written by a Python that could not import kernelpkg
 """
 
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -93,6 +95,29 @@ def note(settings: Settings, event: Event) -> None:
             write_atomically(settings.journal / "events" / f"{codec.sha256(data)}.json", data)
         except OSError as error:
             log.warn(f"cannot note {event.name} in {settings.journal}: {error.strerror}")
+
+
+@contextmanager
+def waiting(settings: Settings) -> Iterator[None]:
+    """Show in the journal, if there is one, that this process is waiting for a module."""
+    if not settings.journal:
+        yield
+        return
+    mark = settings.journal / "waiting" / f"{os.getpid()}-{unique_name()}"
+    with suppress(OSError):
+        mark.parent.mkdir(exist_ok=True)
+        mark.touch()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            mark.unlink()
+
+
+def is_waiting(journal: Path) -> bool:
+    """Return True if a living process is waiting for a module."""
+    pids = (name.partition("-")[0] for name in list_folder(journal / "waiting"))
+    return any(os.path.exists(f"/proc/{pid}") for pid in pids)
 
 
 def keep_manifest(settings: Settings, sources: Sources, inputs: Inputs | None = None) -> None:

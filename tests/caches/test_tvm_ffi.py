@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from kernelpkg.jit.adapter import NotCovered
 from kernelpkg.jit.ninja_file import read_build
 from tests.caches.kit import NO_COMPILER, new_pod, outcomes, run
+from tests.support import server as faults
 from tests.support.program import environment, kernelpkg
 
 INLINE = """
@@ -159,3 +161,17 @@ def test_a_build_that_is_not_understood_is_not_covered(old, new, reason):
     assert read_build(text).sources == ("/x:y/a.cc",)
     with pytest.raises(NotCovered, match=reason):
         read_build(text.replace(old, new))
+
+
+@pytest.mark.slow
+def test_a_start_has_not_settled_while_it_waits_for_a_module(plain, server):
+    def late(handler):
+        time.sleep(3)
+        faults.honest(handler)
+
+    env = TOOL | {"KERNELPKG_ALLOW_UNSIGNED": "1", "KERNELPKG_SETTLE_TIME": "0.5"}
+    kernelpkg("record", "-o", "recorded", *plain, env=env)
+    kernelpkg("build", "recorded", "--publish", server.root)
+    server.inject(late)
+    said = kernelpkg("run", *plain, env=env | new_pod("pod") | NO_COMPILER).stderr
+    assert "waiting for tvm-ffi/plain" in said and "not warm" not in said
