@@ -4,9 +4,9 @@ The first call with each set of argument types is fully checked. Later ones use 
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kernelpkg.errors import InputError, LaunchError
@@ -14,17 +14,20 @@ from kernelpkg.model.signature import format_signature
 from kernelpkg.model.user_toml import nearest
 from kernelpkg.runtime import driver, launch_op
 from kernelpkg.runtime.acquire import Acquisition
-from kernelpkg.runtime.arguments import (
-    check_types,
-    check_values,
-    packer,
+from kernelpkg.runtime.arguments import check_types, device_of, plain_values
+from kernelpkg.runtime.fast_launch import FastLaunches, Launch
+from kernelpkg.runtime.frame import SHAPE
+from kernelpkg.runtime.function import Function
+from kernelpkg.runtime.shapes import (
+    Options,
+    Shape,
+    check_whole_clusters,
+    is_empty,
     plain_shape,
-    plain_values,
     shape_of,
 )
-from kernelpkg.runtime.driver import SHAPE, SHAPE_AND_STREAM, Function, Shape
-from kernelpkg.runtime.fast_launch import Launch, binder
 
+_PLAIN = Options()
 _MOST_REMEMBERED = 256  # shapes for each kernel
 
 
@@ -54,24 +57,22 @@ class Kernels:
 class Kernel:
     """One kernel. `kernel[grid, block]` or `kernel[grid, block, shared_bytes]` is its launcher.
 
-    `kernel.overlapping` uses programmatic dependent launch where the GPU has it. The kernel may
-    then start early, so it must call `cudaGridDependencySynchronize()` before it touches memory.
+    `kernel.overlapping` is short for `kernel.options(overlap=True)`.
     """
 
-    def __init__(self, acquisition: Acquisition, name: str, overlap: bool = False) -> None:
+    def __init__(self, acquisition: Acquisition, name: str, options: Options = _PLAIN) -> None:
         self._acquisition = acquisition
         self._name = name
-        self._overlap = overlap
+        self._options = options
         self._signature = acquisition.require().bundle.kernels[name].params
-        self._types: list[set[type]] = [set() for _ in self._signature]
         self._functions: dict[int, Function] = {}
-        self._pack = packer(self._signature, SHAPE_AND_STREAM).pack_into
-        self._bind_fast = binder(
-            self._signature, self._pack, self._types, self._functions, self._checked, self._failure
-        )
+        self._fast = FastLaunches(self._signature, self._functions, self._checked)
         self._launches: dict[object, Launch] = {}
+        self._variants: dict[object, Kernel] = {}  # by the arguments of `options`
         self._number = launch_op.register(self)
-        self.overlapping: Kernel = self if overlap else Kernel(acquisition, name, overlap=True)
+        self.overlapping: Kernel = (
+            self if options.overlap else Kernel(acquisition, name, options._replace(overlap=True))
+        )
 
     def __repr__(self) -> str:
         return f"<kernel {format_signature(self._name, self._signature)}>"
@@ -82,9 +83,37 @@ class Kernel:
             f"write {self._name}[grid, block](...)",
         )
 
+    def options(
+        self,
+        *,
+        cluster: int | Sequence[int] | None = None,
+        overlap: bool | None = None,
+        cooperative: bool | None = None,
+    ) -> "Kernel":
+        """Return this kernel, to be launched in another way. None leaves an option as it is.
+
+        Args:
+            cluster: The blocks in each cluster, as an integer or a tuple of up to three.
+            overlap: Use programmatic dependent launch where the GPU has it. The kernel may start
+                early, so it must call `cudaGridDependencySynchronize()` before it touches memory.
+            cooperative: Run all blocks at once, so that the kernel may synchronize its grid.
+        """
+        asked = tuple(cluster) if isinstance(cluster, list) else cluster, overlap, cooperative
+        if not is_dynamo_compiling():
+            try:
+                return self._variants[asked]
+            except (KeyError, TypeError):
+                pass
+        if is_dynamo_compiling() or launch_op.is_symbolic(asked):
+            return launch_op.Traced(self._number, *asked)  # type: ignore[return-value]
+        options = self._options.changed(
+            self._name, cluster, overlap=overlap, cooperative=cooperative
+        )
+        return self._variants.setdefault(asked, Kernel(self._acquisition, self._name, options))
+
     def __getitem__(self, index: Any) -> Launch:
         if is_dynamo_compiling():
-            return functools.partial(launch_op.record, self._number, index)
+            return launch_op.Traced(self._number)[index]
         try:
             launch = self._launches.get(index)
         except TypeError:  # it holds a list or a symbolic size
@@ -94,11 +123,13 @@ class Kernel:
     def _bind(self, index: Any) -> Launch:
         plain = plain_shape(index)
         if not plain and launch_op.is_symbolic(index):
-            return functools.partial(launch_op.record, self._number, index)
+            return launch_op.Traced(self._number)[index]
         shape = plain or shape_of(self._name, index)
-        if _is_empty(shape):
+        if is_empty(shape):
             return functools.partial(self._checked, shape)
-        launch = self._bind_fast(shape, SHAPE.pack(*shape))
+        if self._options.cluster:
+            check_whole_clusters(self._name, shape, self._options.cluster)
+        launch = self._fast.bind(shape, SHAPE.pack(*shape))
         if plain and type(index) is tuple:
             if len(self._launches) >= _MOST_REMEMBERED:
                 self._launches.clear()
@@ -108,46 +139,23 @@ class Kernel:
     def _checked(self, shape: Shape, *arguments: Any) -> None:
         """Launch with every check, and record the types and the function for the fast launch."""
         if is_dynamo_compiling() or launch_op.is_symbolic(arguments):
-            launch_op.record(self._number, (shape[:3], shape[3:6], shape[6]), *arguments)
+            launch_op.Traced(self._number)[shape[:3], shape[3:6], shape[6]](*arguments)
             return
-        check_types(self._name, self._signature, arguments)
-        check_values(self._name, self._signature, arguments)
-        for types, argument in zip(self._types, arguments, strict=True):
-            types.add(type(argument))
-        tensor = next((a for a in arguments if isinstance(a, Tensor)), None)
-        device = driver.current_device() if tensor is None else tensor.get_device()
+        checked = check_types(self._name, self._signature, arguments)
+        values = plain_values(self._name, self._signature, checked)
+        if (device := device_of(self._name, self._signature, checked)) is None:
+            device = driver.current_device()
+        self._fast.learn([given.value for given in checked])
         if device not in self._functions:
             acquisition = self._acquisition.on_device(device)
-            self._functions[device] = load_kernel(acquisition, self._name, device, self._overlap)
-        if _is_empty(shape):
+            self._functions[device] = Function(acquisition, self._name, device, self._options)
+        if is_empty(shape):
             return
         function = self._functions[device]
-        frame = function.take_frame(len(arguments))
-        values = plain_values(arguments)
-        self._pack(frame.memory, 0, *values, SHAPE.pack(*shape), function.stream())
-        if status := function.launch(frame):
-            raise self._failure(function, shape, status)
-
-    def _failure(self, function: Function, shape: Shape, status: int) -> LaunchError:
-        if shape[6] > function.most_shared_bytes:
-            hint = f"this GPU gives it at most {function.most_shared_bytes} bytes of shared memory"
-        elif shape[3] * shape[4] * shape[5] > function.most_threads:
-            hint = f"its registers or launch bounds allow at most {function.most_threads} threads"
-        else:
-            hint = "an earlier kernel may be at fault: CUDA_LAUNCH_BLOCKING=1 shows which"
-        return LaunchError(
-            f"cannot launch {self._name}[{shape[:3]}, {shape[3:6]}, {shape[6]}]: "
-            f"{driver.explain(status)}",
-            hint,
-        )
+        packed = self._fast.pack(*values, SHAPE.pack(*shape), function.stream())
+        if status := function.submit(packed):
+            raise function.failure(shape, status)
 
 
-def _is_empty(shape: Shape) -> bool:
-    return not (shape[0] and shape[1] and shape[2])
-
-
-def load_kernel(
-    acquisition: Acquisition, name: str, device: int, overlap: bool = False
-) -> Function:
-    file = acquisition.require().bundle.kernels[name].file
-    return Function(acquisition.images[file], name, device, overlap)
+def load_kernel(acquisition: Acquisition, name: str, device: int) -> Function:
+    return Function(acquisition, name, device, _PLAIN)

@@ -12,14 +12,30 @@ def shared_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("shared-cache")
 
 
-@pytest.fixture
-def probes(shared_cache, monkeypatch):
-    """A ready `cubin` module, which is built once."""
-    with monkeypatch.context() as patch:
+def built_once(folder, shared_cache):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERNELPKG_CACHE", str(shared_cache))
-        module = kernelpkg.get(Path(__file__).with_name("probes"))
+        module = kernelpkg.get(Path(__file__).with_name(folder))
         assert module.wait(300)
     return module
+
+
+@pytest.fixture
+def probes(shared_cache):
+    """A ready `cubin` module of plain kernels."""
+    return built_once("probes", shared_cache)
+
+
+@pytest.fixture
+def typed(shared_cache):
+    """The kernels that take small numbers, typed pointers, structs and tensor maps."""
+    return built_once("typed", shared_cache).kernels
+
+
+@pytest.fixture
+def together(shared_cache):
+    """The kernels whose blocks work together, in clusters or as a grid."""
+    return built_once("together", shared_cache).kernels
 
 
 @pytest.fixture(autouse=True)
