@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from build_farm.compile.link import Linked
-from build_farm.compile.packages import package_requirements, without_libtorch
+from build_farm.compile.packages import package_requirements, without_libtorch, without_torch
 from build_farm.compile.signatures import place_kernels
 from build_farm.compile.unit import Code, Scan, Unit
 from build_farm.plan.cell import Cell
 from kernelpkg.errors import BuildError, InputError
 from kernelpkg.model import codec, elf, refs
 from kernelpkg.model.arch import Arch
-from kernelpkg.model.bundle import LIBRARY_NAME, Bundle, File, Kernel, seal
+from kernelpkg.model.bundle import LIBRARY_NAME, Bundle, File, seal
 from kernelpkg.model.host import Target, version_tuple
 from kernelpkg.model.limits import MIB
 from kernelpkg.model.platform import Platform
@@ -36,9 +36,8 @@ def cubin_bundle(cell: Cell, codes: Mapping[Unit, Code], staged: Path, **record:
                 "remove the flag that sets the arch",
             )
         cubins[f"{stem}.cubin" if stems.count(stem) == 1 else f"{stem}-{unit.seed}.cubin"] = code
-    declared = cell.sources.manifest.kernels
-    places = place_kernels(declared, {file: code.kernels for file, code in cubins.items()})
-    kernels = {name: Kernel(places[name], signature) for name, signature in declared.items()}
+    compiled = {file: code.kernels for file, code in cubins.items()}
+    kernels = place_kernels(cell.sources.manifest, compiled)
     images = {file: code.image for file, code in cubins.items()}
     return _stage(cell, images, staged, kernels=kernels, **record)
 
@@ -62,7 +61,11 @@ def library_bundle(
     requires = library.requires | package_requirements(
         library, record["inputs"].files, cell.sources
     )
-    record["inputs"], of_torch = without_libtorch(record["inputs"])
+    if cell.torch:
+        record["inputs"], requires = without_torch(record["inputs"], requires)
+        of_torch = dict(cell.torch.facts)
+    else:
+        record["inputs"], of_torch = without_libtorch(record["inputs"])
     requires |= of_torch
     is_extension = of_torch and not any(name.startswith("TVMFFI") for name in library.undefined)
     if cell.toolchain and cell.toolchain.tvm_ffi and not is_extension:

@@ -87,6 +87,16 @@ class CellBuild:
         self._failure: Failure | None = None
         self._log: list[str] = []
 
+    @property
+    def inputs(self) -> Inputs:
+        """What its tasks have read so far."""
+        return merge(self._seen)
+
+    @property
+    def missing_header(self) -> str:
+        """The header for lack of which it failed, if any."""
+        return self._failure.missing if self._failure and self._failure.kind == "header" else ""
+
     async def prepare(self) -> None:
         """Apply the patches, and preprocess each unit whose code is not cached."""
         sources, cache = self._cell.sources, self._context.cache.writable
@@ -119,7 +129,7 @@ class CellBuild:
         cell, manifest = self._cell, self._cell.sources.manifest
         codes = await self.codes()
         linked = await self._link(codes) if manifest.kind == "library" else None
-        inputs = await asyncio.to_thread(self.checkout.final_inputs, merge(self._seen))
+        inputs = await asyncio.to_thread(self.checkout.final_inputs, self.inputs)
         patches = self.checkout.patched.to_json(cell.sources)
         built_with = without_empty(self._toolchain.versions | {"patches": patches})
         record = {"inputs": inputs, "built_with": built_with}
@@ -246,7 +256,7 @@ class CellBuild:
         except BuildError as error:
             failure = self._failure
             if failure and failure.is_deterministic and not isinstance(error, SourcesChangedError):
-                inputs = await asyncio.to_thread(self.checkout.final_inputs, merge(self._seen))
+                inputs = await asyncio.to_thread(self.checkout.final_inputs, self.inputs)
                 # Retry once the header is installed, unless the toolchain has it already.
                 missing = "" if self._toolchain.find_header(failure.missing) else failure.missing
                 self._unit_cache.save_failure(self._key, error, inputs, missing)

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from build_farm.compile.functions import blamed_kernel
 from build_farm.toolchains.components import how_to_get
 from build_farm.toolchains.cross import is_cross
 from build_farm.toolchains.toolchain import Toolchain
@@ -30,6 +31,7 @@ _MEMORY = re.compile(
 _DISK = re.compile(r"No space left on device|Disk quota exceeded|File size limit|File too large")
 _CRASH = re.compile(r"signal terminated program|died due to signal|terminated with signal")
 _IN_SOURCE = re.compile(r"(?:\(\d+\)|:\d+): (?:error\b|fatal error: #error)")
+_OF_HOST_CODE = ("tvm/", "dlpack/", "Python.h")
 
 
 class Failure(NamedTuple):
@@ -85,6 +87,12 @@ def explain(failure: Failure, source: str, toolchain: Toolchain, log: Path | Non
         case "header":
             message = f"{source} needs the header {failure.missing}, which is missing"
             hint = remedy or "correct the #include, or add the header's folder to include_dirs"
+            if failure.missing.startswith(_OF_HOST_CODE) and (
+                toolchain.compiler == "nvrtc" or toolchain.find_header(failure.missing)
+            ):
+                hint = 'set kind = "library": a cubin module has no host code'
+            elif failure.missing.startswith("tvm/") and toolchain.tvm_ffi:
+                hint = f"correct the #include: tvm-ffi {toolchain.tvm_ffi} has no such header"
         case "library":
             message = f"the library {failure.missing} is missing"
             message += f" for {other_cpu}" if other_cpu else ""
@@ -106,6 +114,8 @@ def explain(failure: Failure, source: str, toolchain: Toolchain, log: Path | Non
         case "error" | "sources":
             message = f"{source} does not {'link' if source.endswith('.so') else 'compile'}"
             hint = "correct the source or the flags"
+            if kernel := blamed_kernel(failure.summary):
+                hint = f"correct the function of [kernels.{kernel}]: it must name one kernel"
     if toolchain.compiler == "nvrtc" and failure.kind in ("header", "error"):
         hint += "; NVRTC compiles no host code, and `kernelpkg toolchain list` shows why it ran"
     details = [f"{message} ({toolchain})", failure.summary, *([f"log: {log}"] if log else [])]

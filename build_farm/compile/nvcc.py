@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import zstandard
 
-from build_farm.compile import signatures
+from build_farm.compile import functions, signatures, targets
 from build_farm.compile.cpu import cpu_flags
 from build_farm.compile.failure import Failure, StepError
 from build_farm.compile.observed import Observed, ask_for_sources, require_seen
@@ -26,6 +26,7 @@ from kernelpkg.model import codec
 from kernelpkg.model.flags import tokenize
 
 _OUTPUT = "code.out"
+_FUNCTIONS = "functions.inc"
 _PREPROCESSING = re.compile(r'"\$CXX" (.* -E .*|-E .*) "[^" ]+" -o "([^" ]+\.ii)" *')
 # nvcc does not escape these, so the shell would expand them inside a flag.
 _EXPANDING = re.compile(r'(?<!\\)[$`](?!CXX"|CICC_PATH/|NVVMIR_LIBRARY_DIR/)')
@@ -42,10 +43,15 @@ class Preprocess(NamedTuple):
         arguments = list(_find_pre_includes(unit.arguments, observed))
         is_host = unit.form == "host"
         steps = _host_steps(unit, arguments) if is_host else _nvcc_steps(unit, arguments, task_dir)
+        debug_steps = _debug_steps(unit, arguments, task_dir) if unit.form == "cubin" else ()
+        files = shlex.quote(source)
+        if unit.functions:
+            (task_dir.folder / _FUNCTIONS).write_text(functions.with_addresses(unit.functions))
+            files = f"-include {files} {_FUNCTIONS}"
         texts: dict[str, bytes] = {}
         for options, output in (m.groups() for m in map(_PREPROCESSING.fullmatch, steps) if m):
             try:
-                task_dir.run(f'"$CXX" {first} {options} {last} {shlex.quote(source)} >{output}')
+                task_dir.run(f'"$CXX" {first} {options} {last} {files} >{output}')
             except StepError as error:
                 raise StepError(error.failure._replace(inputs=observed.collect(left_out))) from None
             texts[output] = with_files_under(FAKE_ROOT, (task_dir.folder / output).read_bytes())
@@ -56,13 +62,14 @@ class Preprocess(NamedTuple):
         rest = tuple(step for step in steps if not _PREPROCESSING.fullmatch(step))
         digests = {name: codec.sha256(text) for name, text in texts.items()}
         packed = {name: zstandard.compress(text, 1) for name, text in texts.items()}
+        key = [toolchain.compilers_id, toolchain.device_mark, rest, digests]
         return Scan(
             inputs,
-            codec.digest_of([toolchain.compilers_id, toolchain.device_mark, rest, digests]),
+            codec.digest_of([*key, debug_steps] if unit.needs_types else key),
             any(item.stamp and item.path.startswith("tools/python/") for item in task_dir.opened),
             () if unit.form == "cubin" else cpu_flags(task_dir, _gxx_words(rest)),
             max(map(len, texts.values())),
-            Compile(rest, packed, unit.form == "cubin"),
+            Compile(rest, packed, unit.form == "cubin", debug_steps, unit.needs_types),
         )
 
 
@@ -70,27 +77,57 @@ class Compile(NamedTuple):
     steps: tuple[str, ...]
     texts: Mapping[str, bytes]
     is_cubin: bool
+    debug_steps: tuple[str, ...] = ()  # they write the PTX again, with debugging information
+    needs_types: bool = False
 
     def run(self, task_dir: TaskDir) -> Code:
         for name, packed in self.texts.items():
             (task_dir.folder / name).write_bytes(zstandard.decompress(packed))
         observed = Observed(task_dir)
+        symbols: dict[str, str] = {}
         try:
             for step in self.steps:
                 task_dir.run(step)
+                symbols |= _take_addresses(task_dir) if self.is_cubin else {}
+            kernels = self._kernels(task_dir, symbols) if self.is_cubin else {}
         except StepError as error:
             ask_for_sources(task_dir, failed=True)
             raise StepError(error.failure._replace(inputs=observed.collect())) from None
         ask_for_sources(task_dir, failed=False)
         require_seen(task_dir, "ptxas" if self.is_cubin else "as")
-        image = (task_dir.folder / _OUTPUT).read_bytes()
-        if not self.is_cubin:
-            return Code(image, {}, observed.collect())
-        ptx, stubs = (
-            "".join(path.read_text(errors="replace") for path in task_dir.folder.glob(pattern))
-            for pattern in ("*.ptx", "*.stub.c")
-        )
-        return Code(image, signatures.read_kernels(ptx, stubs), observed.collect())
+        return Code((task_dir.folder / _OUTPUT).read_bytes(), kernels, observed.collect())
+
+    def _kernels(self, task_dir: TaskDir, symbols: Mapping[str, str]) -> signatures.Kernels:
+        def written(pattern: str) -> str:
+            paths = task_dir.folder.glob(pattern)
+            return "".join(path.read_text(errors="replace") for path in paths)
+
+        def debug(text: str) -> str:
+            for name in self.texts:
+                with (task_dir.folder / name).open("a") as file:
+                    file.write(text)
+            ran = all(task_dir.try_again(step, self.needs_types) for step in self.debug_steps)
+            return written("*.ptx") if ran else ""
+
+        ptx, stubs = written("*.ptx"), written("*.stub.c")
+        return signatures.read_kernels(ptx, stubs, symbols, self.needs_types, debug)
+
+
+def _take_addresses(task_dir: TaskDir) -> dict[str, str]:
+    """Return the symbols of the manifest's functions, and leave no trace of asking in the PTX."""
+    for path in task_dir.folder.glob("*.ptx"):
+        ptx, symbols = functions.take_addresses(path.read_text("latin-1"))
+        if symbols:
+            path.write_text(ptx, "latin-1")
+            return symbols
+    return {}
+
+
+def _debug_steps(unit: Unit, arguments: list[str], task_dir: TaskDir) -> tuple[str, ...]:
+    """Return the commands that turn the same preprocessed text into PTX under -G."""
+    steps = _nvcc_steps(unit, targets.for_debugging(arguments), task_dir)
+    task_dir.log.pop()  # nvcc warns that -G overrides -lineinfo
+    return tuple(step for step in steps if re.match(r'\S*\bcicc"? ', step))
 
 
 def _nvcc_steps(unit: Unit, arguments: list[str], task_dir: TaskDir) -> list[str]:

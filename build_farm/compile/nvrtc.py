@@ -4,11 +4,11 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from build_farm.compile import signatures, targets, tree
+from build_farm.compile import functions, signatures, targets, tree
 from build_farm.compile.failure import Failure, StepError
 from build_farm.compile.nvrtc_search import HeaderSearch, Lookup
 from build_farm.compile.task_dir import TaskDir, link_to, ref_of
@@ -53,7 +53,8 @@ class ListInputs(NamedTuple):
             collector.add(task_dir.locate(path))
         copy = collector.tree(task_dir.links)
         task = Compile(
-            "".join(f'#include "{os.path.join(_HERE, path)}"\n' for path in first),
+            "".join(f'#include "{os.path.join(_HERE, path)}"\n' for path in first)
+            + functions.only_checked(self.unit.functions),
             (
                 *_options(self.unit),
                 *(f"-I{_HERE}/{folder}" for folder in (*plain, *system, "standard", *toolkit)),
@@ -61,6 +62,8 @@ class ListInputs(NamedTuple):
             ),
             copy,
             {path: Path(path).read_bytes() for path in copy.files},
+            dict(self.unit.functions),
+            self.unit.needs_types,
         )
         prelude = codec.sha256(_PRELUDE.read_bytes())
         key = codec.digest_of([task_dir.toolchain.versions, prelude, self.unit, inputs.to_json()])
@@ -74,6 +77,8 @@ class Compile(NamedTuple):
     options: tuple[str, ...]
     copy: tree.Tree
     contents: Mapping[str, bytes]
+    functions: Mapping[str, str]
+    needs_types: bool
 
     def run(self, task_dir: TaskDir) -> Code:
         def write(path: Path, content: bytes) -> str:
@@ -92,10 +97,27 @@ class Compile(NamedTuple):
         for link, folder in folders.items():
             (here / link).parent.mkdir(exist_ok=True)
             (here / link).symlink_to(folder)
-        script = [sys.executable, "-I", "-S", NVRTC_SCRIPT, task_dir.toolchain.path]
-        task_dir.run(shlex.join([*script, self.text, *self.options]), "here")
-        ptx = (here / "code.ptx").read_text(errors="replace")
-        return Code((here / "code.cubin").read_bytes(), signatures.read_kernels(ptx))
+        (here / "functions").write_text("\n".join(self.functions.values()))
+
+        def command(options: Iterable[str], added: str = "") -> str:
+            (here / "unit").write_bytes(os.fsencode(self.text + added))
+            script = [sys.executable, "-I", "-S", NVRTC_SCRIPT, task_dir.toolchain.path]
+            return shlex.join([*script, *options])
+
+        def written(name: str) -> str:
+            return (here / name).read_text(errors="replace")
+
+        def debug(text: str) -> str:
+            virtual = self.options[0].replace("sm_", "compute_")  # so that ptxas does not run
+            again = command(targets.for_debugging([virtual, *self.options[1:]]), text)
+            return (
+                written("code.ptx") if task_dir.try_again(again, self.needs_types, "here") else ""
+            )
+
+        task_dir.run(command(self.options), "here")
+        ptx, image = written("code.ptx"), (here / "code.cubin").read_bytes()
+        symbols = dict(zip(self.functions, written("symbols").split(), strict=True))
+        return Code(image, signatures.read_kernels(ptx, "", symbols, self.needs_types, debug))
 
 
 def _options(unit: Unit) -> Iterator[str]:

@@ -1,7 +1,9 @@
 """Run NVRTC in a process of its own, so that it can be measured and killed.
 
-    nvrtc_process.py LIBRARY                      prints the version and the archs
-    nvrtc_process.py LIBRARY SOURCE [OPTION]...   compiles the text SOURCE to code.cubin, code.ptx
+    nvrtc_process.py LIBRARY             prints the version and the archs
+    nvrtc_process.py LIBRARY OPTION...   compiles the file `unit` to code.cubin and code.ptx
+
+It instantiates the kernel on each line of the file `functions`, and writes their `symbols`.
 
 It imports only the standard library, and so starts in milliseconds.
 """
@@ -38,11 +40,13 @@ def describe(nvrtc: ctypes.CDLL) -> None:
 
 
 def compile_text(
-    nvrtc: ctypes.CDLL, text: str, options: list[str]
+    nvrtc: ctypes.CDLL, text: str, options: list[str], functions: tuple[bytes, ...] = ()
 ) -> tuple[c_void_p | None, bytes]:
     """Return the program, or None if it does not compile, and the compiler's messages."""
     program = c_void_p()
     nvrtc.nvrtcCreateProgram(byref(program), os.fsencode(text), b"unit.cu", 0, None, None)
+    for function in functions:
+        nvrtc.nvrtcAddNameExpression(program, function)
     words = (c_char_p * len(options))(*map(os.fsencode, options))
     status = nvrtc.nvrtcCompileProgram(program, len(options), words)
     log = fetch(nvrtc, program, "ProgramLog").rstrip(b"\0")
@@ -60,18 +64,24 @@ def fetch(nvrtc: ctypes.CDLL, program: c_void_p | None, what: str) -> bytes:
     return buffer.raw
 
 
-def main(library: str, source: str | None = None, *options: str) -> int:
+def main(library: str, *options: str) -> int:
     nvrtc = load(library)
-    if source is None:
+    if not options:
         describe(nvrtc)
         return 0
-    program, log = compile_text(nvrtc, source, list(options))
+    with open("unit", "rb") as unit, open("functions", "rb") as lines:
+        source, functions = os.fsdecode(unit.read()), tuple(lines.read().splitlines())
+    program, log = compile_text(nvrtc, source, list(options), functions)
     sys.stdout.buffer.write(log)
     if program is None:
         return 1
     for what in ("CUBIN", "PTX"):
         with open(f"code.{what.lower()}", "wb") as file:
             file.write(fetch(nvrtc, program, what))
+    with open("symbols", "wb") as file:
+        for function in functions:
+            nvrtc.nvrtcGetLoweredName(program, function, byref(symbol := c_char_p()))
+            file.write((symbol.value or b"?") + b"\n")
     return 0
 
 

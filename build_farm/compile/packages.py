@@ -11,7 +11,7 @@ from kernelpkg.host import facts
 from kernelpkg.host.libraries import read_library_file
 from kernelpkg.model import refs
 from kernelpkg.model.elf import Library
-from kernelpkg.model.identity import Inputs
+from kernelpkg.model.identity import Absent, Inputs
 from kernelpkg.sources.local import Sources
 
 _SHARED = re.compile(r".*\.so(\.\d+)*")
@@ -58,6 +58,21 @@ def without_libtorch(inputs: Inputs) -> tuple[Inputs, dict[str, str]]:
     if files == inputs.files or _TORCH_BUILD[-1] not in found:
         return inputs, {}
     return inputs._replace(files=files), found
+
+
+def without_torch(inputs: Inputs, requires: dict[str, str]) -> tuple[Inputs, dict[str, str]]:
+    """Return an extension's inputs and requirements, less all that is torch's own.
+
+    Like a toolkit's, those files differ between the bundles of one version of a module.
+    """
+
+    def others(paths: Iterable[str]) -> tuple[str, ...]:
+        return tuple(ref for ref in paths if refs.split(ref)[0] != "torch")
+
+    files = {ref: inputs.files[ref] for ref in others(inputs.files)}
+    absent = (Absent(others(folders), names) for folders, names in inputs.absent)
+    kept = (name for name in requires if not re.fullmatch("package:torch|file:torch/.*", name))
+    return Inputs(files, tuple(a for a in absent if a.folders)), {n: requires[n] for n in kept}
 
 
 def _read(path: str) -> Library | None:

@@ -109,6 +109,12 @@ def only_arch(flags: Sequence[str], arch: Arch) -> tuple[str, ...]:
     return (*kept, f"-gencode=arch={virtual},code={arch}")
 
 
+def for_debugging(flags: Sequence[str]) -> list[str]:
+    """Return `flags` with -G, and without those that would turn it into line tables or errors."""
+    text = re.sub(r"(?m)^--?(?:dopt|Werror)(?:=|\n).*$", "", "\n".join(flags))
+    return [*filter(None, text.split("\n")), "-G"]
+
+
 def flag_for_ptx(manifest: Manifest) -> str | None:
     """Return a typed flag that asks for PTX, which a bundle is never chosen by."""
     for flags in () if manifest.generated else (manifest.flags, *manifest.source_flags.values()):

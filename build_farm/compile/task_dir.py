@@ -193,6 +193,21 @@ class TaskDir:
             raise StepError(diagnose(code if code > 0 else 128 - code, output, is_full))
         return output
 
+    def try_again(self, command: str, is_needed: bool, cwd: str = "") -> bool:
+        """Run a variant of an earlier command. Return False if the source does not compile so.
+
+        Its messages are logged only then, since its warnings would repeat the earlier ones. If it
+        `is_needed`, a failure that may pass, such as a lack of memory, is raised.
+        """
+        try:
+            self.run(command, cwd)
+        except StepError as error:
+            if is_needed and not error.failure.is_deterministic:
+                raise
+            return False
+        self.log.pop()
+        return True
+
     def _own(self, path: str, cwd: str) -> str:
         """Return a program's path as it would be from the task's folder."""
         if "./" in path or "//" in path or path.endswith(("/", "/.")):

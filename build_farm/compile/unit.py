@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from build_farm.compile import targets
+from build_farm.compile.functions import functions_in
+from build_farm.compile.signatures import Kernels, needs_types
 from build_farm.compile.task_dir import Task, expand, link_to
 from kernelpkg.errors import InputError
 from kernelpkg.model import codec
 from kernelpkg.model.arch import Arch
-from kernelpkg.model.codec import Json
 from kernelpkg.model.identity import Inputs
 from kernelpkg.model.manifest import Manifest
 
-_HOST_SUFFIXES = (".cc", ".cpp", ".cxx")
+HOST_SUFFIXES = (".cc", ".cpp", ".cxx")
 # `balance` gives the same machine code, a little larger. `size` can take a sixth of a unit's time.
 _QUICKER = {"--compress-mode=size": "--compress-mode=balance"}
 
@@ -25,6 +26,8 @@ class Unit(NamedTuple):
     flags: tuple[str, ...]
     include_dirs: tuple[str, ...]
     system_include_dirs: tuple[str, ...]
+    functions: tuple[tuple[str, str], ...] = ()  # the kernels to instantiate, with their C++ names
+    needs_types: bool = False  # its kernels' C++ types are to be read
 
     @property
     def stem(self) -> str:
@@ -65,13 +68,13 @@ class Code(NamedTuple):
     """
 
     image: bytes
-    kernels: Json
+    kernels: Kernels
     inputs: Inputs = Inputs({})
 
 
 def units_of(manifest: Manifest, arch: Arch) -> Iterator[Unit]:
     for source in manifest.sources:
-        if manifest.kind == "library" and source.endswith(_HOST_SUFFIXES):
+        if manifest.kind == "library" and source.endswith(HOST_SUFFIXES):
             form, flags = "host", manifest.source_flags.get(source, manifest.cxx_flags)
         elif manifest.kind == "cubin" or source.endswith(".cu"):
             form = "cubin" if manifest.kind == "cubin" else "cuda"
@@ -83,4 +86,7 @@ def units_of(manifest: Manifest, arch: Arch) -> Iterator[Unit]:
                 f"cannot tell how to compile {source}",
                 "a library's sources end in .cu, .cc, .cpp or .cxx; headers need not be listed",
             )
-        yield Unit(source, form, flags, manifest.include_dirs, manifest.system_include_dirs)
+        search = manifest.include_dirs, manifest.system_include_dirs
+        # A cubin module with no kernels is one whose kernels `init` is to find.
+        reads_types = form == "cubin" and (needs_types(manifest) or not manifest.kernels)
+        yield Unit(source, form, flags, *search, functions_in(manifest, source), reads_types)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from build_farm.compile.signatures import Compiled
 from build_farm.compile.unit import Code, Scan
 from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
@@ -59,9 +60,9 @@ class UnitCache:
         """Return the code saved under `key`, if its own inputs match the files in `view`."""
 
         def read(document: Json) -> Code:
-            return Code(
-                image, expect(document["kernels"], dict), Inputs.from_json(document["inputs"])
-            )
+            rows = codec.expect_table(document["kernels"], dict)
+            kernels = {symbol: Compiled.from_json(row) for symbol, row in rows.items()}
+            return Code(image, kernels, Inputs.from_json(document["inputs"]))
 
         try:
             header, _, image = (self._top / "units" / f"{key}.code").read_bytes().partition(b"\n")
@@ -71,7 +72,8 @@ class UnitCache:
         return None if code is None or view.differences(code.inputs) else code
 
     def save_code(self, key: str, code: Code) -> None:
-        document = {"kernels": code.kernels, "inputs": code.inputs.to_json()}
+        kernels = {symbol: kernel._asdict() for symbol, kernel in code.kernels.items()}
+        document = {"kernels": kernels, "inputs": code.inputs.to_json()}
         _save(self._top, f"units/{key}.code", document, code.image)
 
     def failure(self, cell: str, sources: Sources, toolchain: Toolchain) -> BuildError | None:

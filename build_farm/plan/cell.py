@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 from build_farm.patching.series import HunkResult
 from build_farm.toolchains.cross import cpu_of, is_cross
 from build_farm.toolchains.toolchain import Toolchain
+from build_farm.toolchains.torch_builds import Torch
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.lookup import missing_symbols
 from kernelpkg.errors import BuildError, KernelpkgError
@@ -27,9 +28,10 @@ class Cell(NamedTuple):
     toolchain: Toolchain | None = None
     host: Host | None = None
     platform: Platform = Platform()  # what was asked of a library
+    torch: Torch | None = None  # an extension's, whose `sources` are then those of a library
 
     def __str__(self) -> str:
-        return f"{self.sources.manifest.name} {self.target} {self.platform}".strip()
+        return f"{self.sources.manifest.name} {self.result('planned').built_for}"
 
     @property
     def cpu(self) -> str | None:
@@ -47,10 +49,11 @@ class Cell(NamedTuple):
         if self.host:
             reason = why_not(bundle.kind, bundle.target, bundle.requires, self.host)
             return reason or missing_symbols(bundle)
-        if bundle.kind != "library" or not self.target.arch:
+        if self.sources.manifest.kind != "library" or not self.target.arch:
             return None
         known = {"cpu-flags": bundle.requires.get("cpu-flags")}  # another build would need them too
         known["cpu"], toolchain = self.cpu, self.toolchain
+        known |= self.torch.facts if self.torch else {}
         if toolchain:
             known["tvm-ffi"] = toolchain.tvm_ffi
         if self.platform.glibc or is_cross(self.cpu):
@@ -68,7 +71,8 @@ class Cell(NamedTuple):
         manifest = self.sources.manifest
         compiler = self.toolchain and str(self.toolchain)
         result = CellResult(manifest.name, manifest.version, self.target, state, reason, compiler)
-        return result._replace(cpu=self.cpu, platform=self.platform)
+        torch = self.torch and self.torch.version
+        return result._replace(cpu=self.cpu, platform=self.platform, torch=torch)
 
     def failed(self, error: KernelpkgError) -> "CellResult":
         return self.result("failed").with_error(error)
@@ -91,10 +95,12 @@ class CellResult(NamedTuple):
     hunks: tuple[HunkResult, ...] = ()
     cpu: str | None = None
     platform: Platform = Platform()
+    torch: str | None = None
 
     @property
     def built_for(self) -> str:
-        return f"{self.target} {self.platform}".strip()
+        words = str(self.target), str(self.platform), self.torch and f"torch {self.torch}"
+        return " ".join(filter(None, words))
 
     def with_error(self, error: KernelpkgError) -> "CellResult":
         """Return a copy with `error` as its reason, and also as its error if it failed."""
@@ -108,6 +114,7 @@ class CellResult(NamedTuple):
             "version": self.version,
             "target": target_to_json(self.target),
             "cpu": self.cpu,
+            "torch": self.torch,
             "state": self.state,
             "reason": self.reason or None,
             "compiler": self.compiler,

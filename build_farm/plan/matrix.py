@@ -1,15 +1,18 @@
-"""Expand a matrix of modules, archs and CUDA releases into cells, and find those to build."""
+"""Expand a matrix of modules, archs, CUDA and torch into cells, and find those to build."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from build_farm.compile import targets
 from build_farm.compile.targets import UnsupportedArchError
 from build_farm.plan.cell import Cell, CellResult, CellState, Destination
+from build_farm.plan.extension import as_library
 from build_farm.plan.foreign import check_links
 from build_farm.toolchains.cross import is_cross
 from build_farm.toolchains.toolchain import Need, Toolchain, choose, first_release, why_not
+from build_farm.toolchains.torch_builds import Torch, find_torch
 from kernelpkg.errors import BuildError, InputError, KernelpkgError
 from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.host import Host, Target
@@ -34,6 +37,8 @@ class Matrix(NamedTuple):
     label: str | None
     default_cuda: Cuda | None
     platform: Platform = Platform()
+    torch: Sequence[str] = ()  # each a version, or the path of an environment that has torch
+    layers: Sequence[Path] = ()  # the cache's, in which other versions of torch may be installed
 
 
 class _Slot(NamedTuple):
@@ -44,6 +49,7 @@ class _Slot(NamedTuple):
     cuda: Cuda | None = None
     host: Host | None = None
     other_cudas: Sequence[Cuda] = ()
+    torch: str | None = None
 
 
 def make_plan(
@@ -77,7 +83,7 @@ def make_plan(
             is_skipped = isinstance(filled, UnsupportedArchError) and has_any_target(spec.name)
             state: CellState = "skipped" if is_skipped else "failed"
             result = CellResult(spec.name, spec.version, Target(arch, cuda), state)
-            planned[number] = result.with_error(filled)
+            planned[number] = result._replace(torch=slots[number].torch).with_error(filled)
             continue
         cell, no_toolchain = filled
         identity = str(cell), spec.version, cell.sources.key, str(cell.sources.roots)
@@ -92,9 +98,11 @@ def cell_for_host(sources: Sources, host: Host, toolchains: Sequence[Toolchain])
         gpu = host.arch._replace(suffix="")
         bound = targets.best_listed_arch(manifest, gpu) if manifest.archs else None
         return Cell(sources, Target(bound), host=host)
+    if torch := find_torch() if manifest.kind == "torch" else None:
+        manifest = (sources := as_library(sources, torch)).manifest
     arch = targets.resolve_arch(manifest, targets.arch_for(manifest, host.arch))
     toolchain = choose(toolchains, Need(manifest.kind, arch, host=host))
-    return Cell(sources, Target(arch, toolchain.cuda), toolchain, host)
+    return Cell(sources, Target(arch, toolchain.cuda), toolchain, host, torch=torch)
 
 
 def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
@@ -110,7 +118,10 @@ def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
     cudas = matrix.cudas or (manifest.cuda if manifest else ())
     archs = matrix.archs or (manifest.archs if manifest else ())
     slots = [_Slot(spec, arch) for arch in archs]
-    for slot in slots or [_Slot(spec, host.arch, host=host) for host in matrix.hosts()]:
+    slots = slots or [_Slot(spec, host.arch, host=host) for host in matrix.hosts()]
+    if manifest and manifest.kind == "torch" and (torches := matrix.torch or manifest.torch):
+        slots = [slot._replace(torch=torch) for slot in slots for torch in torches]
+    for slot in slots:
         yield from [slot._replace(cuda=cuda, other_cudas=cudas) for cuda in cudas] or [slot]
 
 
@@ -122,11 +133,15 @@ def _cell(
     if slot.arch is None or (sources and sources.manifest.kind == "files"):
         assert sources
         return Cell(_labelled(sources, matrix.label), Target(slot.arch)), None
-    arch = slot.arch
+    arch, torch = slot.arch, None
+    if sources and sources.manifest.kind == "torch":
+        sources = as_library(sources, torch := _torch_of(slot, matrix))
     if sources:
         arch = targets.resolve_arch(sources.manifest, _asked(sources, slot))
     # If no release was asked for, take one that suits this machine or KERNELPKG_CUDA.
     host = None if slot.cuda else slot.host or Host(arch, matrix.default_cuda)
+    if host and torch and torch.cuda:
+        host = host._replace(cuda=torch.cuda)
     kind = sources.manifest.kind if sources else "library"
     platform = matrix.platform if kind == "library" else Platform()
     need = Need(kind, arch, slot.cuda, host, platform)
@@ -147,7 +162,19 @@ def _cell(
         if toolchain:
             toolchain = choose(toolchains, need._replace(arch=arch, cuda=cuda))
     sources = _labelled(sources, matrix.label)
-    return Cell(sources, Target(arch, cuda), toolchain, platform=platform), no_toolchain
+    return Cell(sources, Target(arch, cuda), toolchain, None, platform, torch), no_toolchain
+
+
+def _torch_of(slot: _Slot, matrix: Matrix) -> Torch:
+    """Return the slot's torch. Raise if the slot's CUDA is of another major release."""
+    torch = find_torch(slot.torch, matrix.layers, slot.cuda)
+    if slot.cuda and not torch.suits(slot.cuda):
+        is_covered = any(map(torch.suits, slot.other_cudas))
+        raise (UnsupportedArchError if is_covered else BuildError)(
+            f"torch {torch.version} uses CUDA {torch.cuda}, and not {slot.cuda}",
+            f"build it with --cuda {torch.cuda}",
+        )
+    return torch
 
 
 def _asked(sources: Sources, slot: _Slot) -> Arch:

@@ -33,7 +33,10 @@ _OTHERS = {
     ("tvm/", "dlpack/"): "run `pip install apache-tvm-ffi`",
     ("Python.h",): "install Python's headers, which Debian and Ubuntu keep in python3-dev",
     ("cutlass/", "cute/"): "run `pip install nvidia-cutlass`, and add its headers to include_dirs",
-    ("torch/", "ATen/"): "take tensors through tvm-ffi, or build it with torch's cpp_extension",
+    (
+        "c10/cuda/impl/cuda_cmake_macros.h",
+    ): "this torch has no CUDA; name one that has with --torch",
+    ("torch/", "ATen/", "c10/"): 'check the #include; a module that calls torch is kind = "torch"',
 }
 
 

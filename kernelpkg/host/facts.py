@@ -4,6 +4,7 @@ cpu, glibc, glibcxx, cxxabi, tvm-ffi    what a `library` was built against
 cpu-features                            a hash of the CPU's instruction sets
 cpu-flags                               those instruction sets, by their names in /proc/cpuinfo
 cuda                                    the CUDA runtime of this Python's torch
+torch, torch-abi, torch-build           its version, its C++ ABI, and a hash of its version.py
 python                                  as in 3.12
 package:NAME                            the version of an installed distribution
 file:NAME/PATH                          a hash of one file of an installed package
@@ -28,6 +29,7 @@ _INSTRUCTION_SETS = (
     r"\b(?:avx|amx|apx|sse|ssse|bmi|fma|f16c|abm|adx|movbe|popcnt|gfni|v?aes|v?pclmul|sha"  # x86
     r"|asimd|sve|sme|bf16|i8mm|fphp|atomics|crc32|i?lrcpc)\w*"  # Arm
 )
+_C10_FUNCTION_IN_CXX11 = b"_ZN3c108demangleB5cxx11EPKc"  # it returns a std::string
 
 
 def lookup(name: str) -> str | None:
@@ -46,6 +48,8 @@ def lookup(name: str) -> str | None:
             return _libstdcxx_versions().get(name)
         case "cuda", "", "":
             return _torch_cuda()
+        case "torch" | "torch-abi" | "torch-build", "", "":
+            return torch_facts(package_folder("torch")).get(name)
         case "tvm-ffi", "", "":
             return package_version("apache-tvm-ffi")
         case "package", ":", package:
@@ -61,7 +65,7 @@ def lookup(name: str) -> str | None:
 
 def forget() -> None:
     """Drop what is known of installed packages, which may change while a process lives."""
-    for known in (package_version, _sources_hash, _file_hash, _torch_cuda):
+    for known in (package_version, _sources_hash, _file_hash, _torch_cuda, torch_facts):
         known.cache_clear()
 
 
@@ -158,14 +162,47 @@ def _glibc() -> str | None:
 
 @functools.cache
 def _torch_cuda() -> str | None:
-    if (folder := package_folder("torch")) is None:
-        return None
+    return torch_cuda(package_folder("torch"))
+
+
+def torch_cuda(folder: str | None) -> str | None:
+    """Return the CUDA release of the torch package in `folder`, or None if it has none."""
+    match = re.search(rb"^cuda\b.*= *['\"](\d+\.\d+)", _torch_version_file(folder), re.M)
+    return match[1].decode() if match else None
+
+
+@functools.cache
+def torch_facts(folder: str | None) -> dict[str, str]:
+    """Return what an extension requires of the torch package in `folder`, or {} if it is none.
+
+    They stand for its headers and its gigabyte of libraries. version.py names its commit and CUDA.
+    """
+    text = _torch_version_file(folder)
+    if not (version := re.search(rb"^__version__\b.*= *['\"]([\w.+-]+)", text, re.M)):
+        return {}
     try:
-        with open(f"{folder}/version.py", errors="replace") as file:
-            match = re.search(r"^cuda\b.*= *['\"](\d+\.\d+)", file.read(), re.M)
+        with (
+            open(f"{folder}/lib/libc10.so", "rb") as file,
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image,
+        ):
+            is_cxx11 = image.find(_C10_FUNCTION_IN_CXX11) >= 0
+    except (OSError, ValueError):
+        return {}
+    return {
+        "torch": version[1].decode(),
+        "torch-abi": "cxx11" if is_cxx11 else "cxx98",
+        "torch-build": hashlib.sha256(text).hexdigest()[:16],
+    }
+
+
+def _torch_version_file(folder: str | None) -> bytes:
+    if folder is None:
+        return b""
+    try:
+        with open(f"{folder}/version.py", "rb") as file:
+            return file.read()
     except OSError:
-        return None
-    return match[1] if match else None
+        return b""
 
 
 @functools.cache

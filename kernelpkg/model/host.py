@@ -76,7 +76,7 @@ def why_not_cuda(kind: str, cuda: Cuda, host: Host) -> str | None:
     if host.driver_cuda and cuda.major > host.driver_cuda.major:
         needed = f"driver {cuda.driver_floor} or newer" if cuda.driver_floor else "a newer driver"
         return f"CUDA {cuda} needs {needed}, and this host has {host.driver}"
-    if kind == "library":
+    if kind in ("library", "torch"):
         if host.runtime_major not in (None, cuda.major):
             return f"needs the CUDA {cuda.major} runtime, and this host uses {host.runtime_major}"
     elif host.cuda and cuda.major > host.cuda.major:

@@ -12,7 +12,8 @@ from kernelpkg.model import codec
 from kernelpkg.model.codec import Json
 from kernelpkg.model.manifest import Manifest
 
-_NOT_IN_RECIPE = ("name", "version", "archs", "any_arch", "cuda", "registry", "public_key")
+_AXES = ("archs", "any_arch", "cuda", "torch")
+_NOT_IN_RECIPE = ("name", "version", *_AXES, "registry", "public_key")
 
 
 def recipe_of(manifest: Manifest, digests: Mapping[str, str]) -> Json:

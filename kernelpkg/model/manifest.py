@@ -9,8 +9,14 @@ from kernelpkg.model import user_toml
 from kernelpkg.model.arch import Arch, Cuda, parse_archs, parse_cudas
 from kernelpkg.model.codec import without_empty
 from kernelpkg.model.flags import flags_of, split_search_dirs, written
-from kernelpkg.model.names import check_name, check_version
-from kernelpkg.model.signature import Signature, check_kernel_name, parse_param, split_params
+from kernelpkg.model.names import check_name, check_version, parse_torch_versions
+from kernelpkg.model.signature import (
+    Signature,
+    check_function,
+    check_kernel_name,
+    parse_param,
+    split_params,
+)
 from kernelpkg.model.user_toml import Table
 
 FILE_NAME = "module.toml"
@@ -20,8 +26,10 @@ _EVERY_KIND = {"name", "version", "kind", "sources", "archs", "generated", "regi
 _KEYS = {
     "cubin": _EVERY_KIND | _COMPILED | {"kernels"},
     "library": _EVERY_KIND | _COMPILED | {"cxx_flags", "link_flags", "embedded_cubins", "any_arch"},
+    "torch": _EVERY_KIND | _COMPILED | {"cxx_flags", "link_flags", "torch"},
     "files": _EVERY_KIND | {"requires"},
 }
+_ALL_KEYS = sorted(set().union(*_KEYS.values()))
 KINDS = tuple(_KEYS)
 
 
@@ -48,6 +56,10 @@ class Manifest(NamedTuple):
     any_arch: bool = False  # though generated, it can be built for other archs than `archs`
     registry: str = ""  # the author's own, which serves this module alone
     public_key: str = ""  # it vouches for this module alone
+    torch: tuple[str, ...] = ()  # the versions that the farm builds an extension for
+    # From the tables of `kernels`: a kernel's C++ name, and the source that is to instantiate it.
+    functions: Mapping[str, str] = MappingProxyType({})
+    function_sources: Mapping[str, str] = MappingProxyType({})
 
     def rewrite(self, path: Callable[[str], str], flag: Callable[[str], str]) -> "Manifest":
         """Return a copy with `path` applied to every path, and `flag` to every flag."""
@@ -65,6 +77,7 @@ class Manifest(NamedTuple):
             cxx_flags=tuple(map(flag, self.cxx_flags)),
             link_flags=tuple(map(flag, self.link_flags)),
             source_flags={path(s): tuple(map(flag, f)) for s, f in self.source_flags.items()},
+            function_sources={name: path(file) for name, file in self.function_sources.items()},
         )
 
     def to_table(self, flags: Callable[[tuple[str, ...]], object] = written) -> Table:
@@ -72,14 +85,19 @@ class Manifest(NamedTuple):
 
         `flags` gives the value for each list of flags.
         """
-        table = {
+        table: Table = {
             key: [str(item) for item in value] if isinstance(value, tuple) else value
             for key, value in self._asdict().items()
         }
         table |= {key: flags(getattr(self, key)) for key in ("flags", "cxx_flags", "link_flags")}
         table["source_flags"] = {source: flags(f) for source, f in self.source_flags.items()}
         table["embedded_cubins"] = dict(self.embedded_cubins)
-        table["kernels"] = {k: {"params": list(map(str, p))} for k, p in self.kernels.items()}
+        functions, sources = table.pop("functions"), table.pop("function_sources")
+        table["kernels"] = {
+            name: without_empty({"function": functions.get(name), "source": sources.get(name)})
+            | {"params": list(map(str, params))}
+            for name, params in self.kernels.items()
+        }
         table["requires"] = dict(self.requires)
         return without_empty(table)
 
@@ -98,6 +116,12 @@ def parse_manifest(table: Table) -> Manifest:
 
     nvcc = split_search_dirs(flags_of(table.get("flags", []), "flags"))
     cxx = split_search_dirs(flags_of(table.get("cxx_flags", []), "cxx_flags"))
+    kernels = {check_kernel_name(k): _kernel_table(k, v) for k, v in subtable("kernels").items()}
+
+    def of_kernels(key: str) -> dict[str, str]:
+        given = {name: kernel[key] for name, kernel in kernels.items() if key in kernel}
+        return {name: user_toml.text_of(v, f"kernels.{name}.{key}") for name, v in given.items()}
+
     return Manifest(
         name=check_name(user_toml.text_of(table["name"], "name")),
         version=check_version(user_toml.text_of(table["version"], "version")),
@@ -113,10 +137,13 @@ def parse_manifest(table: Table) -> Manifest:
         patches=texts("patches"),
         archs=parse_archs(texts("archs")),
         cuda=parse_cudas(texts("cuda")),
+        torch=parse_torch_versions(texts("torch")),
         generated=user_toml.boolean_of(table.get("generated", False), "generated"),
         source_flags={s: _source_flags(s, v) for s, v in subtable("source_flags").items()},
         embedded_cubins=strings("embedded_cubins"),
-        kernels={check_kernel_name(k): _signature(k, v) for k, v in subtable("kernels").items()},
+        kernels={name: _signature(name, kernel) for name, kernel in kernels.items()},
+        functions={k: check_function(k, text) for k, text in of_kernels("function").items()},
+        function_sources=of_kernels("source"),
         requires=strings("requires"),
         any_arch=user_toml.boolean_of(table.get("any_arch", False), "any_arch"),
         registry=user_toml.text_of(table.get("registry", ""), "registry"),
@@ -126,7 +153,7 @@ def parse_manifest(table: Table) -> Manifest:
 
 def _check_shape(table: Table) -> str:
     """Refuse unknown, misplaced and missing keys. Return the module's kind."""
-    user_toml.check_keys(table, Manifest._fields)
+    user_toml.check_keys(table, _ALL_KEYS)
     kind = user_toml.choice_of(table.get("kind", "cubin"), "kind", KINDS)
     if misplaced := [key for key in table if key not in _KEYS[kind] and table[key]]:
         fits = " or ".join(f'"{k}"' for k in KINDS if misplaced[0] in _KEYS[k])
@@ -155,12 +182,21 @@ def _source_flags(source: str, value: object) -> tuple[str, ...]:
     return split.flags
 
 
-def _signature(name: str, value: object) -> Signature:
+def _kernel_table(name: str, value: object) -> Table:
     table = user_toml.table_of(value, f"kernels.{name}")
-    if stray := [key for key in table if key in Manifest._fields]:
+    if stray := [key for key in table if key in _ALL_KEYS]:
         raise InputError(
             f"{stray[0]} is inside [kernels.{name}]", "move it above the first [table]"
         )
-    user_toml.check_keys(table, ["params"], f" in [kernels.{name}]")
+    user_toml.check_keys(table, ["params", "function", "source"], f" in [kernels.{name}]")
+    if "source" in table and "function" not in table:
+        raise InputError(
+            f"[kernels.{name}] has a source and no function",
+            'remove it: an extern "C" kernel is found in any source',
+        )
+    return table
+
+
+def _signature(name: str, table: Table) -> Signature:
     items = user_toml.texts_of(table.get("params", []), f"kernels.{name}.params")
     return tuple(parse_param(text) for item in items for text in split_params(item))

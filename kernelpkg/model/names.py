@@ -1,6 +1,7 @@
 """Check the strings that become file names and URLs."""
 
 import re
+from collections.abc import Iterable
 
 from kernelpkg.errors import InputError
 from kernelpkg.model import limits
@@ -30,6 +31,21 @@ def check_version(version: str) -> str:
             "use up to 100 letters, digits and . _ + - as in 1.0 or 1.0+patched",
         )
     return version
+
+
+def is_torch_version(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]+\.[0-9]+[A-Za-z0-9.+]{0,60}", text))
+
+
+def parse_torch_versions(texts: Iterable[str]) -> tuple[str, ...]:
+    """Read versions of torch, which a space, a comma or a semicolon may separate."""
+    words = [word for text in texts for word in re.split(r"[\s,;]+", text) if word]
+    if wrong := [word for word in words if not is_torch_version(word)]:
+        raise InputError(
+            f"{wrong[0][:100]!r} is not a version of torch",
+            "write it as 2.11, 2.11.0 or 2.11+cu130",
+        )
+    return tuple(dict.fromkeys(words))
 
 
 def check_digest(digest: str) -> str:

@@ -22,6 +22,7 @@ class Module:
     def __init__(self, acquisition: Acquisition) -> None:
         self._acquisition = acquisition
         self._kernels: Any = None
+        self._library: Any = None
 
     def __repr__(self) -> str:
         return f"<kernelpkg.Module {self.name}: {self.state}>"
@@ -70,10 +71,23 @@ class Module:
             self._kernels = Kernels(self._acquisition)
 
     def load(self) -> Any:
-        """Load a `library` module, and return it as a `tvm_ffi.Module`."""
-        from kernelpkg.runtime.library import load_library  # brings tvm-ffi
+        """Load a `library` module, and return it as a `tvm_ffi.Module`.
 
-        return load_library(self._acquisition.require())
+        Of a `torch` module, return the Python module that it defines, or else `torch.ops`.
+        """
+        self._bind_library()
+        return self._library
+
+    @torch_state.untraced
+    def _bind_library(self) -> None:
+        if (entry := self._acquisition.require()).bundle.kind == "torch":
+            from kernelpkg.runtime.torch_extension import load_extension  # brings torch
+
+            self._library = load_extension(entry)
+        else:
+            from kernelpkg.runtime.library import load_library  # brings tvm-ffi
+
+            self._library = load_library(entry)
 
 
 def get(

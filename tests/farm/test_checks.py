@@ -4,11 +4,11 @@ import tomllib
 
 import pytest
 
-from build_farm.compile.signatures import place_kernels
+from build_farm.compile.signatures import Compiled, place_kernels
 from build_farm.compile.targets import arch_for, resolve_arch
-from build_farm.infer_signatures import parameter_names
 from kernelpkg.errors import BuildError, InputError
 from kernelpkg.model.arch import parse_arch, parse_archs
+from kernelpkg.model.bundle import Kernel
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.signature import parse_param
 from tests.farm.kit import KERNEL, SLIM, build_one, bundle_of, module, quick_module, real, write
@@ -18,12 +18,9 @@ EVERY_TYPE = """\
 #include <cstdint>
 using Index = int64_t;
 template <class, int> struct Tile;
-struct Big { int a[5]; };
 extern "C" __global__ void every(const float* __restrict__ x, Tile<int, 2>* unused, int a,
     unsigned b, Index c, size_t d, /* (scale) */ float e, double f, bool g, int) {}
 extern "C" __global__ void none() {}
-extern "C" __global__ void by_value(Big big) {}
-__global__ void mangled() {}
 """
 
 
@@ -31,20 +28,16 @@ def test_init_writes_the_signatures_that_were_compiled(tmp_path):
     folder = write(
         tmp_path / "m", {"my ops.cu": '#include "all.h"\n' + EVERY_TYPE, "include/all.h": ""}
     )
-    result = kernelpkg("init", folder / "my ops.cu")
+    kernelpkg("init", folder / "my ops.cu")
     manifest = tomllib.loads((folder / "module.toml").read_text())
     assert ", ".join(manifest["kernels"].pop("every")["params"]) == (
-        "x: ptr, unused: ptr, a: i32, b: u32, c: i64, d: u64, e: f32, f: f64, g: bool, arg9: i32"
+        "x: ptr[f32], unused: ptr, a: i32, b: u32, c: i64, d: u64, e: f32, f: f64, g: bool, "
+        "arg9: i32"
     )
     assert manifest["kernels"] == {"none": {"params": []}}
-    assert "20-byte struct" in result.stderr and 'not extern "C"' in result.stderr
     cell = build_one(folder)
     assert (cell["name"], cell["state"], cell["compiled"]) == ("my_ops", "built", 0)
     assert "exists already" in kernelpkg("init", folder / "my ops.cu", code=1).stderr
-
-
-def test_parameters_that_a_macro_hides_are_numbered():
-    assert parameter_names("DEFINE(k, float)", "k", 2) == ["arg0", "arg1"]
 
 
 @pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])
@@ -53,6 +46,10 @@ def test_a_wrong_signature_is_shown_beside_the_true_one(tmp_path, compiler):
     folder = module(tmp_path / "m", kernels={"k": {"params": ["out: i64"]}})
     error = build_one(folder, code=1, env=SLIM if compiler == "nvrtc" else None)["error"]
     assert "declared: k(out: i64)" in error and "compiled: k(ptr)" in error
+
+
+def declaring(**kernels):
+    return Manifest("m", "1", ("k.cu",), kernels=kernels)
 
 
 @pytest.mark.parametrize(
@@ -68,9 +65,9 @@ def test_a_wrong_signature_is_shown_beside_the_true_one(tmp_path, compiler):
     ],
 )
 def test_sizes_and_classes_must_agree(declared, compiled, said):
-    arguments = {"k": (parse_param(declared),)}, {"k.cubin": {"k": compiled}}
+    arguments = declaring(k=(parse_param(declared),)), {"k.cubin": {"k": Compiled(compiled)}}
     if said is None:
-        assert place_kernels(*arguments) == {"k": "k.cubin"}
+        assert place_kernels(*arguments) == {"k": Kernel("k.cubin", (parse_param(declared),))}
     else:
         with pytest.raises(BuildError, match=said):
             place_kernels(*arguments)
@@ -79,7 +76,7 @@ def test_sizes_and_classes_must_agree(declared, compiled, said):
 @pytest.mark.parametrize(("symbol", "hint"), [("_Z5scalePf", 'extern "C"'), ("scales", "'scales'")])
 def test_a_kernel_that_was_not_compiled_gets_a_hint(symbol, hint):
     with pytest.raises(BuildError, match=hint):
-        place_kernels({"scale": ()}, {"k.cubin": {symbol: []}})
+        place_kernels(declaring(scale=()), {"k.cubin": {symbol: Compiled([])}})
 
 
 def test_each_kernel_is_found_in_the_cubin_of_its_source(tmp_path):

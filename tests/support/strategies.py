@@ -11,7 +11,7 @@ from kernelpkg.model.identity import Absent, Inputs
 from kernelpkg.model.index import Blob, Index, Listing
 from kernelpkg.model.lockfile import Pin
 from kernelpkg.model.manifest import KINDS, Manifest
-from kernelpkg.model.signature import TYPE_CODES, Param
+from kernelpkg.model.signature import DTYPES, TYPE_CODES, Param, elements
 from kernelpkg.model.yank import Withdrawn, Yank
 
 
@@ -36,7 +36,20 @@ names = st.lists(words, min_size=1, max_size=2).map("/".join)
 versions = st.sampled_from(["1", "1.0", "1.10", "0.7.2.post1", "1.0+patched"])
 digests = st.binary(min_size=32, max_size=32).map(bytes.hex)
 sizes = st.integers(0, 1 << 30)
-signatures = tuples(st.tuples(words, st.sampled_from(list(TYPE_CODES))).map(lambda p: Param(*p)))
+alignments = st.sampled_from([0, 0, 0, 16, 128])
+
+
+def structs_of(fields):
+    named = st.lists(fields, min_size=1, max_size=3, unique_by=lambda field: field.name).map(tuple)
+    arrays = st.builds(elements, fields, st.integers(1, 3))
+    return st.builds(Param, words, st.just("struct"), st.just(""), named | arrays, alignments)
+
+
+plain = st.tuples(words, st.sampled_from(list(TYPE_CODES)))
+pointers = st.tuples(words, st.just("ptr"), st.sampled_from(list(DTYPES)))
+leaves = st.builds(lambda p, n: Param(*p, alignment=n), plain | pointers, alignments)
+params = leaves | structs_of(leaves | structs_of(leaves))
+signatures = tuples(params)
 requirements = tables(words, versions)
 
 manifests = st.builds(
