@@ -117,7 +117,7 @@ def _unmet(param: Param, value: object) -> str | None:
         case "ptr":
             return None if value is None or isinstance(value, Tensor) else "a tensor or None"
         case "struct":
-            return None if isinstance(value, tuple) else "a tuple"
+            return None if isinstance(value, tuple | list) else "a tuple or a list"
         case "tensor_map":
             fits = isinstance(value, TensorMap | RawTensorMap)
             return None if fits else "a kernelpkg.tensor_map() or a CUtensorMap"

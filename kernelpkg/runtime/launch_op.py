@@ -8,11 +8,12 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from kernelpkg.errors import LaunchError
 from kernelpkg.runtime.tensor_maps import RawTensorMap, TensorMap, is_fake
@@ -65,11 +66,17 @@ def _record(kernel: int, options: Sequence[Any], index: Sequence[Any], *argument
     numbers: list[Any] = []
     order = " ".join([_take_apart(argument, tensors, numbers) for argument in arguments])
     if not tensors:
-        raise LaunchError("a compiled launch needs a tensor", "without one, the compiler drops it")
+        _refuse("a compiled launch needs a tensor", "without one, the compiler drops it")
     tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
     shape = _sides(index[0]), _sides(index[1]), index[2] if len(index) > 2 else 0
     cluster = None if options[0] is None else _sides(options[0])
     torch.ops.kernelpkg.launch(kernel, *shape, order, tensors, numbers, cluster, *options[1:])
+
+
+def _refuse(message: str, hint: str) -> NoReturn:
+    if is_dynamo_compiling():  # under fullgraph=True, it would only say that it cannot trace this
+        torch._dynamo.graph_break(msg=f"{message}; {hint}")
+    raise LaunchError(message, hint)
 
 
 def _sides(value: Any) -> list[Any]:
@@ -91,11 +98,11 @@ def _take_apart(value: Any, tensors: list[Tensor], numbers: list[Any]) -> str:
         tensors.append(value.tensor)
         numbers.append(value.swizzle)
         return "m " + _take_apart(value.box, tensors, numbers)
-    if isinstance(value, tuple):
+    if isinstance(value, (tuple, list)):
         names = ",".join(getattr(type(value), "_fields", ()))
         return " ".join(["(" + names, *[_take_apart(v, tensors, numbers) for v in value], ")"])
     if isinstance(value, RawTensorMap):
-        raise LaunchError(
+        _refuse(
             "a compiled launch cannot take a CUtensorMap, which hides its tensor from the compiler",
             "use kernelpkg.tensor_map()",
         )
@@ -124,8 +131,8 @@ def _put_together(words: Iterator[str], tensors: Iterator[Tensor], numbers: Iter
 @functools.cache
 def _tuple_maker(names: str) -> Any:
     """Return what makes a tuple of an iterable. Its names let the launch check their order."""
-    named: Any = collections.namedtuple("NamedTuple", names, rename=True)
-    return named._make if names else tuple
+    make_class: Any = collections.namedtuple
+    return make_class("NamedTuple", names, rename=True)._make if names else tuple
 
 
 def _run(

@@ -93,6 +93,7 @@ def test_only_an_overlapping_kernel_starts_early(together, overlap, in_graph):
     run = captured(step) if in_graph else step
     flags.zero_()
     run()
+    torch.cuda.synchronize()
     assert flags.tolist() == [1, int(overlap)]
 
 

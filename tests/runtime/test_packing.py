@@ -71,7 +71,7 @@ def test_a_struct_has_the_bytes_that_cxx_gives_it(typed, tmp_path):
     data, out = torch.ones(3), torch.ones(1, dtype=torch.float64)
     wanted = subprocess.check_output([tmp_path / "print", str(data.data_ptr())])
     packs = Packed(typed.fields._signature)
-    call = 7, (-2, (data, 3), 0.1, (-4, 1e100), -3.3, True), out
+    call = 7, (-2, [data, 3], 0.1, (-4, 1e100), -3.3, True), out
     packed = packs.checked(*call)
     assert argument(packs.signature, packed, 1, len(wanted)) == wanted
     assert argument(packs.signature, packed, 2, 8) == struct.pack("Q", out.data_ptr())
@@ -101,7 +101,7 @@ def test_small_numbers_and_a_tensor_map():
         (None, (torch.ones(1), 1.0, 1.0)),
         (None, (torch.ones(1), 1, 1e39)),
         (None, (torch.ones(1), 1)),
-        (None, [torch.ones(1), 1, 1.0]),
+        (None, {torch.ones(1), 1, 2.0}),
         (None, (4096, 1, 1.0)),
     ],
 )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from cuda.bindings import driver as cuda
+from torch._dynamo.exc import Unsupported
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernelpkg
@@ -59,9 +60,12 @@ def test_a_bad_small_argument_is_named(typed, name, value, fault):
 @pytest.mark.parametrize(
     ("value", "fault"),
     [
-        ({"tag": 1}, "needs a tuple, not dict"),
+        ({"tag": 1}, "needs a tuple or a list, not dict"),
         (batch()[1:], "has 6 fields, and was given 5"),
-        (batch(view=MATRIX), "(batch.view: {data: ptr[f32], n: i32}) needs a tuple, not Tensor"),
+        (
+            batch(view=MATRIX),
+            "(batch.view: {data: ptr[f32], n: i32}) needs a tuple or a list, not Tensor",
+        ),
         (
             batch(View(MATRIX.half(), 1)),
             "(batch.view.data: ptr[f32]) needs a tensor of torch.float32",
@@ -134,16 +138,18 @@ def test_tensor_map_imports_nothing_until_it_is_called():
         ({"cluster": [1, 2]}, 4, "whole clusters of (1, 2, 1)"),
     ],
 )
-def test_a_bad_option_is_refused(together, options, grid, fault):
+def test_a_bad_option_is_refused(probes, options, grid, fault):
     with pytest.raises(LaunchError, match=re.escape(fault)):
-        together.idle.options(**options)[grid, 32]
+        probes.kernels.nothing.options(**options)[grid, 32]
 
 
-def test_options_add_up_and_are_made_once(together):
-    kernel = together.idle.overlapping.options(cluster=2).options(cooperative=True)
+def test_options_add_up_and_are_made_once(probes):
+    kernel = probes.kernels.nothing.overlapping.options(cluster=2).options(cooperative=True)
     assert kernel._options == Options((2, 1, 1), overlap=True, cooperative=True)
     assert not kernel.options(overlap=False)._options.overlap
-    assert together.idle.options(cluster=[2]) is together.idle.options(cluster=(2,))
+    assert probes.kernels.nothing.options(cluster=[2]) is probes.kernels.nothing.options(
+        cluster=(2,)
+    )
 
 
 def test_a_graph_gives_the_launch_what_the_code_gave(typed, monkeypatch):
@@ -173,10 +179,18 @@ def test_a_graph_makes_its_tensor_map_as_it_runs(typed):
             run(MATRIX.clone())
 
 
-def test_a_graph_refuses_a_raw_tensor_map(typed):
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_graph_refuses_what_hides_its_tensors(typed, fullgraph):
     raw = cuda.CUtensorMap()
-    step = torch.compile(
-        lambda x: typed.box[1, 1](x, raw, 2, 0, 0, 0, 0), fullgraph=True, backend="eager"
-    )
-    with pytest.raises(Exception, match="cannot take a CUtensorMap"):
-        step(MATRIX)
+    steps = {
+        "cannot take a CUtensorMap": lambda x: typed.box[1, 1](x, raw, 2, 0, 0, 0, 0),
+        "needs a tensor": lambda x: typed.fill_f16[x.numel(), 1](None, 1.0),
+    }
+    for fault, step in steps.items():
+        with pytest.raises(Unsupported if fullgraph else LaunchError, match=fault):
+            torch.compile(step, fullgraph=fullgraph, backend="eager")(MATRIX)
+
+
+@pytest.mark.slow
+def test_the_kernels_of_the_gpu_tests_build(together):
+    assert repr(together.sixteens) == "<kernel sixteens(in: ptr, out: ptr, words: i32)>"
