@@ -1,6 +1,6 @@
-"""Host time per launch, beside torch.add and Triton. Needs a GPU.
+"""Host time per launch, by the native launcher and in Python, beside torch.add and Triton.
 
-Goal: no more than torch.add's, and at most half of Triton's.
+Needs a GPU and g++. Goal: at most 0.6 of torch.add's, and 0.8 with a new grid.
 """
 
 import itertools
@@ -14,10 +14,12 @@ import triton
 import triton.language as tl
 
 import kernelpkg
+from kernelpkg.runtime import native
 
 SIZE = 1024
 CALLS = 400  # few enough that the driver's queue never fills, so the host is all that is timed
 ROUNDS = 100
+SCALE = Path(__file__).parents[1] / "examples/scale"
 
 
 @triton.jit
@@ -34,16 +36,28 @@ def microseconds(call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / CALLS * 1e6
 
 
-def main() -> None:
-    module = kernelpkg.get(Path(__file__).parents[1] / "examples/scale")
-    module.wait()
-    x, y = torch.randn(2, SIZE, device="cuda")
+def launches(path: str, x: torch.Tensor, y: torch.Tensor) -> dict[str, Callable[[], object]]:
+    """Return the calls to time, of a kernel that is held to one path."""
+    native.launcher = native.NativeLauncher(is_wanted=path == "native")
+    module = kernelpkg.get(SCALE)
     bound = module.kernels.scale[4, 256]
+    bound(x, y.zero_(), SIZE)
+    assert torch.equal(y, 2 * x) and native.launcher.is_loaded == (path == "native")
     grids = itertools.cycle(range(5, 600))  # more than a kernel remembers
+    return {
+        path: lambda: module.kernels.scale[4, 256](x, y, SIZE),
+        f"{path}, a new grid": lambda: module.kernels.scale[next(grids), 256](x, y, SIZE),
+        f"{path}, brackets kept": lambda: bound(x, y, SIZE),
+    }
+
+
+def main() -> None:
+    for module in [kernelpkg.get(SCALE), kernelpkg.get(native.MANIFEST)]:
+        module.wait()
+    x, y = torch.randn(2, SIZE, device="cuda")
     calls = {
-        "kernelpkg": lambda: module.kernels.scale[4, 256](x, y, SIZE),
-        "kernelpkg, a new grid": lambda: module.kernels.scale[next(grids), 256](x, y, SIZE),
-        "kernelpkg, brackets kept": lambda: bound(x, y, SIZE),
+        **launches("native", x, y),
+        **launches("Python", x, y),
         "torch.add": lambda: torch.add(x, x),
         "torch.add, out=": lambda: torch.add(x, x, out=y),
         "Triton": lambda: triton_scale[(4,)](x, y, SIZE, 256),

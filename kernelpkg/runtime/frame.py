@@ -27,7 +27,7 @@ class Frame:
     """One launch's arguments, followed by its configuration and that one's attributes."""
 
     def __init__(self, packing: Packing, options: Options) -> None:
-        attributes = _attributes(options)
+        attributes = attributes_of(options)
         memory = bytearray(packing.size + _CONFIG.size) + b"".join(attributes)
         first = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         config = first + packing.size
@@ -41,7 +41,8 @@ class Frame:
         self.context = (ctypes.c_uint64 * 1)()
 
 
-def _attributes(options: Options) -> list[bytes]:
+def attributes_of(options: Options) -> list[bytes]:
+    """Return a CUlaunchAttribute for each option that is set."""
     values = {
         "CLUSTER_DIMENSION": options.cluster,
         "PROGRAMMATIC_STREAM_SERIALIZATION": options.overlap and (1, 0, 0),

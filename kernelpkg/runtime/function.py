@@ -10,9 +10,9 @@ import torch
 from cuda.bindings import driver as cuda
 
 from kernelpkg.errors import LaunchError
-from kernelpkg.runtime import driver
+from kernelpkg.runtime import driver, native
 from kernelpkg.runtime.acquire import Acquisition
-from kernelpkg.runtime.frame import SHAPE, Frame
+from kernelpkg.runtime.frame import SHAPE, Frame, attributes_of
 from kernelpkg.runtime.packing import packing_of
 from kernelpkg.runtime.shapes import Options, Shape
 
@@ -54,9 +54,15 @@ class Function:
         self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, device)
         # Through cuda-bindings, this one would make an object for the context at every launch.
         self._get_context = ctypes.PyDLL("libcuda.so.1").cuCtxGetCurrent
+        # Queues what `frame.packer` packed, and returns the driver's status: 0 is success.
+        self.submit: native.Submit = self._submit_in_python
+        self._native, self._settings = native.launcher, acquisition.settings
+        self._launches = 0
 
-    def submit(self, packed: bytes) -> int:
-        """Queue a launch that `frame.packer` packed. Return the driver's status: 0 is success."""
+    def _submit_in_python(self, packed: bytes) -> int:
+        self._launches = (launches := self._launches) + 1
+        if not launches % native.BUSY and self._goes_native(is_busy=launches > 0):
+            return self.submit(packed)
         try:
             frame = self._idle.pop()
         except IndexError:
@@ -85,6 +91,16 @@ class Function:
     @property
     def _cluster(self) -> tuple[int, ...] | None:
         return self._options.cluster or self._own_cluster
+
+    def _goes_native(self, is_busy: bool) -> bool:
+        """Hand `submit` over to the native launcher if that is ready. Return True if so."""
+        self._native.review(self._settings, self._device, is_busy)
+        if not self._native.is_loaded:
+            return False
+        library, attributes = ctypes.CDLL("libcuda.so.1"), attributes_of(self._options)
+        handles = self._context, int(self._handle)
+        self.submit = self._native.bind(library, *handles, self._packing, attributes)
+        return True
 
     def _prepare_clusters(self) -> None:
         own = tuple(self._get(f"REQUIRED_CLUSTER_{side}") for side in ("WIDTH", "HEIGHT", "DEPTH"))

@@ -3,8 +3,10 @@ from pathlib import Path
 import pytest
 
 import kernelpkg
+from kernelpkg.runtime import native
 from kernelpkg.runtime.gate import gates
 from kernelpkg.runtime.switch import builtin_switches
+from kernelpkg.settings import load_settings
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +17,7 @@ def shared_cache(tmp_path_factory):
 def built_once(folder, shared_cache):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERNELPKG_CACHE", str(shared_cache))
-        module = kernelpkg.get(Path(__file__).with_name(folder))
+        module = kernelpkg.get(Path(__file__).parent / folder)
         assert module.wait(300)
     return module
 
@@ -36,6 +38,25 @@ def typed(shared_cache):
 def together(shared_cache):
     """The kernels whose blocks work together, in clusters or as a grid."""
     return built_once("together", shared_cache).kernels
+
+
+@pytest.fixture
+def native_launcher(shared_cache):
+    """The native launcher, loaded."""
+    built_once(native.MANIFEST, shared_cache)
+    launcher = native.NativeLauncher()
+    launcher.review(load_settings()._replace(cache=shared_cache), 0, is_busy=False)
+    assert launcher.is_loaded
+    return launcher
+
+
+@pytest.fixture(params=["python", "native"])
+def either_path(request, monkeypatch):
+    """Runs a test with its launches queued by Python, and again by the native launcher."""
+    if request.param == "native":
+        monkeypatch.setattr(native, "launcher", request.getfixturevalue("native_launcher"))
+    else:
+        monkeypatch.setattr(native, "launcher", native.NativeLauncher(is_wanted=False))
 
 
 @pytest.fixture(autouse=True)

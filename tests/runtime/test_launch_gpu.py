@@ -1,4 +1,5 @@
 import gc
+import inspect
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 import kernelpkg
 from kernelpkg.errors import LaunchError
+from kernelpkg.runtime import native
 from tests.support.program import python
 
 pytestmark = pytest.mark.gpu
@@ -20,6 +22,7 @@ def add(module, x, amount):
     return y
 
 
+@pytest.mark.usefixtures("either_path")
 def test_every_type_arrives(probes):
     out = torch.zeros(8, dtype=torch.int64, device="cuda")
     echo = probes.kernels.echo[1, 1]
@@ -33,6 +36,7 @@ def test_every_type_arrives(probes):
     torch.cuda.synchronize()
 
 
+@pytest.mark.usefixtures("either_path")
 def test_grids_and_blocks(probes):
     out = torch.zeros(6, dtype=torch.int64, device="cuda")
     probes.kernels.dimensions[(2, 3, 4), [5, np.int32(6)]](out)
@@ -41,6 +45,7 @@ def test_grids_and_blocks(probes):
     assert out.tolist() == [2, 3, 4, 5, 6, 1]
 
 
+@pytest.mark.usefixtures("either_path")
 def test_shared_memory_above_48_kb_and_the_limits_of_a_kernel(probes):
     x = torch.randn(24_000, device="cuda")
     y = torch.empty_like(x)
@@ -61,6 +66,7 @@ def test_shared_memory_above_48_kb_and_the_limits_of_a_kernel(probes):
     assert torch.equal(add(probes, x, 1), x + 1)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_it_follows_the_current_stream(probes):
     x = torch.zeros(1000, device="cuda")
     add(probes, x, 0)
@@ -72,6 +78,7 @@ def test_it_follows_the_current_stream(probes):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.usefixtures("either_path")
 def test_capture_and_replay_from_the_first_launch(probes, overlap):
     x = torch.zeros(256, device="cuda")
     kernel = probes.kernels.add.overlapping if overlap else probes.kernels.add
@@ -85,6 +92,7 @@ def test_capture_and_replay_from_the_first_launch(probes, overlap):
     assert x.eq(91).all()
 
 
+@pytest.mark.usefixtures("either_path")
 def test_new_threads_share_a_kernel(probes):
     sums = torch.zeros(8, 32, device="cuda")
     rows, launch = list(sums), probes.kernels.add[1, 32]
@@ -98,6 +106,7 @@ def test_new_threads_share_a_kernel(probes):
     assert sums[:, 0].tolist() == [2000 * index for index in range(8)]
 
 
+@pytest.mark.usefixtures("either_path")
 def test_another_current_context_is_left_as_it_was(probes):
     from cuda.bindings import driver
 
@@ -116,6 +125,7 @@ def test_another_current_context_is_left_as_it_was(probes):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.usefixtures("either_path")
 def test_two_devices(probes):
     first, second = (torch.ones(32, device=index) for index in range(2))
     assert add(probes, second, 1).eq(2).all()
@@ -124,6 +134,7 @@ def test_two_devices(probes):
         probes.kernels.add[1, 32](first, second, 1, 32)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_memory_stays_flat_over_varied_launches(probes):
     x = torch.zeros(32, device="cuda")
 
@@ -139,6 +150,18 @@ def test_memory_stays_flat_over_varied_launches(probes):
     finally:
         tracemalloc.stop()
     assert late - early < 200_000  # the shapes that a kernel remembers
+
+
+def test_a_busy_kernel_moves_to_the_native_launcher(probes, native_launcher, monkeypatch):
+    late = native.NativeLauncher()
+    late._has_looked = True  # as if the cache had lacked it at the first launch
+    monkeypatch.setattr(native, "launcher", late)
+    x = torch.zeros(32, device="cuda")
+    for count in range(native.BUSY + 5):
+        assert late.is_loaded == (count > native.BUSY), count
+        probes.kernels.add[1, 32](x, x, 1, 32)
+    assert x.tolist() == [native.BUSY + 5] * 32
+    assert inspect.isbuiltin(probes.kernels.add._functions[0].submit)
 
 
 def test_under_the_compiler(probes):

@@ -7,7 +7,7 @@ import torch
 
 from kernelpkg.errors import LaunchError
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("either_path")]
 
 BLOCKS = 32
 LARGE = 96 * 1024

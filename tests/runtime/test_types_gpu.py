@@ -9,7 +9,7 @@ import torch
 import kernelpkg
 from kernelpkg.errors import LaunchError
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("either_path")]
 
 WAYS = "long", "short"
 
