@@ -33,7 +33,7 @@ def bind(shape, packed_shape):
                 if device is None and functions:
                     device = current_device()
                 function = functions[device]
-                packed = pack({values}packed_shape, function.stream())
+                packed = pack({values}packed_shape, function.stream(device))
             except NEW_OR_WRONG:
                 pass
             else:

@@ -50,8 +50,8 @@ class Function:
                     driver.require_hopper(f"{name}: a cluster", device)
                 self._options = Options(cooperative=options.cooperative)
         self._idle: list[Frame] = []  # a launch takes one out, so no two threads share one
-        # torch's current stream. The public way to ask costs as much as a launch.
-        self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, device)
+        # torch's current stream on a device. The public way to ask costs as much as a launch.
+        self.stream = torch._C._cuda_getCurrentRawStream
         # Through cuda-bindings, this one would make an object for the context at every launch.
         self._get_context = ctypes.PyDLL("libcuda.so.1").cuCtxGetCurrent
         # Queues what `frame.packer` packed, and returns the driver's status: 0 is success.

@@ -19,15 +19,17 @@ from kernelpkg.runtime.fast_launch import FastLaunches, Launch
 from kernelpkg.runtime.frame import SHAPE
 from kernelpkg.runtime.function import Function
 from kernelpkg.runtime.shapes import (
+    MOST_BLOCKS,
+    MOST_THREADS,
     Options,
     Shape,
     check_whole_clusters,
-    is_empty,
     plain_shape,
     shape_of,
 )
 
 _PLAIN = Options()
+_pack_shape = SHAPE.pack
 _MOST_REMEMBERED = 256  # shapes for each kernel
 
 
@@ -121,15 +123,24 @@ class Kernel:
         return launch or self._bind(index)
 
     def _bind(self, index: Any) -> Launch:
-        plain = plain_shape(index)
-        if not plain and launch_op.is_symbolic(index):
-            return launch_op.Traced(self._number)[index]
-        shape = plain or shape_of(self._name, index)
-        if is_empty(shape):
-            return functools.partial(self._checked, shape)
-        if self._options.cluster:
-            check_whole_clusters(self._name, shape, self._options.cluster)
-        launch = self._fast.bind(shape, SHAPE.pack(*shape))
+        plain: Shape | None
+        grid, block = index if type(index) is tuple and len(index) == 2 else (None, None)
+        if (  # the commonest form, in half the time of the general checks
+            type(grid) is type(block) is int
+            and 0 < grid <= MOST_BLOCKS
+            and 0 < block <= MOST_THREADS
+        ):
+            shape = plain = grid, 1, 1, block, 1, 1, 0
+        else:
+            plain = plain_shape(index)
+            if not plain and launch_op.is_symbolic(index):
+                return launch_op.Traced(self._number)[index]
+            shape = plain or shape_of(self._name, index)
+            if 0 in shape[:3]:
+                return functools.partial(self._checked, shape)
+        if cluster := self._options.cluster:
+            check_whole_clusters(self._name, shape, cluster)
+        launch = self._fast.bind(shape, _pack_shape(*shape))
         if plain and type(index) is tuple:
             if len(self._launches) >= _MOST_REMEMBERED:
                 self._launches.clear()
@@ -149,10 +160,10 @@ class Kernel:
         if device not in self._functions:
             acquisition = self._acquisition.on_device(device)
             self._functions[device] = Function(acquisition, self._name, device, self._options)
-        if is_empty(shape):
+        if 0 in shape[:3]:
             return
         function = self._functions[device]
-        packed = self._fast.pack(*values, SHAPE.pack(*shape), function.stream())
+        packed = self._fast.pack(*values, _pack_shape(*shape), function.stream(device))
         if status := function.submit(packed):
             raise function.failure(shape, status)
 

@@ -10,17 +10,17 @@ Dimensions = tuple[int, int, int]
 # A launch's grid (x, y, z), block (x, y, z) and bytes of dynamic shared memory.
 Shape = tuple[int, int, int, int, int, int, int]
 
-_MOST_BLOCKS = 2**31 - 1
+MOST_BLOCKS = 2**31 - 1
 _MOST_BLOCKS_YZ = 65535
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 _MOST_THREADS_Z = 64
 # These two are what the driver can be asked for. It knows the device's limits.
 _MOST_SHARED_BYTES = 2**31 - 1
 _MOST_CLUSTER_SIDE = 255
 
 _LIMITS = {
-    "grid": (_MOST_BLOCKS, _MOST_BLOCKS_YZ, _MOST_BLOCKS_YZ),
-    "block": (_MOST_THREADS, _MOST_THREADS, _MOST_THREADS_Z),
+    "grid": (MOST_BLOCKS, _MOST_BLOCKS_YZ, _MOST_BLOCKS_YZ),
+    "block": (MOST_THREADS, MOST_THREADS, _MOST_THREADS_Z),
     "cluster": (_MOST_CLUSTER_SIDE,) * 3,
 }
 _PADDING = {1: (1, 1), 2: (1,), 3: ()}
@@ -55,11 +55,11 @@ def plain_shape(index: Any) -> Shape | None:
         return None
     if (
         type(a) is type(b) is type(c) is type(x) is type(y) is type(z) is type(shared) is int
-        and 0 <= a <= _MOST_BLOCKS
+        and 0 <= a <= MOST_BLOCKS
         and 0 <= b | c <= _MOST_BLOCKS_YZ
         and x > 0
         and 0 < z <= _MOST_THREADS_Z
-        and 0 < x * y * z <= _MOST_THREADS
+        and 0 < x * y * z <= MOST_THREADS
         and 0 <= shared <= _MOST_SHARED_BYTES
     ):
         return a, b, c, x, y, z, shared
@@ -72,18 +72,14 @@ def shape_of(name: str, index: object) -> Shape:
         raise LaunchError(f"cannot launch {name}[{index!r}]", _HOW_TO_LAUNCH)
     grid, block, shared = (*index, 0)[:3]
     x, y, z = _dimensions(name, "block", block)
-    if x * y * z > _MOST_THREADS:
+    if x * y * z > MOST_THREADS:
         raise LaunchError(
             f"{name}: a block of {x * y * z} threads is too large",
-            f"use at most {_MOST_THREADS} threads",
+            f"use at most {MOST_THREADS} threads",
         )
     if not isinstance(shared, numbers.Integral) or not 0 <= int(shared) <= _MOST_SHARED_BYTES:
         raise LaunchError(f"{name}: shared_bytes cannot be {shared!r}", "give a number of bytes")
     return *_dimensions(name, "grid", grid), x, y, z, int(shared)
-
-
-def is_empty(shape: Shape) -> bool:
-    return not (shape[0] and shape[1] and shape[2])
 
 
 def check_whole_clusters(name: str, shape: Shape, cluster: Dimensions) -> None:

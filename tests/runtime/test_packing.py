@@ -41,7 +41,7 @@ class Packed:
 
     def __init__(self, signature):
         self.signature, self.fast, self.handed_back = signature, [], []
-        sink = SimpleNamespace(stream=lambda: 0, submit=self.fast.append)
+        sink = SimpleNamespace(stream=lambda _device: 0, submit=self.fast.append)
         self.launches = FastLaunches(signature, {-1: sink}, lambda *a: self.handed_back.append(a))
         self.launch = self.launches.bind(ONE, SHAPE.pack(*ONE))
 
