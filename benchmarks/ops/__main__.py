@@ -1,7 +1,8 @@
-"""The built-in ops beside their peers. Needs a GPU and, but for `tuning`, FlashInfer 0.7.
+"""The built-in ops beside their peers. Needs a GPU.
 
-    python -m benchmarks.ops [topk] [sparse] [moe] [tuning]
+    python -m benchmarks.ops [topk] [sparse] [routing] [moe] [tuning]
 
+`topk` and `sparse` need FlashInfer 0.7, and `routing` 0.6.15 or later.
 A pair "a / b" is in graph replay and then eagerly. Times are microseconds per call.
 """
 
@@ -12,7 +13,13 @@ import torch
 
 import kernelpkg
 
-MODULES = {"topk": "topk", "sparse": "sparse_metadata", "moe": "moe", "tuning": "topk"}
+MODULES = {
+    "topk": "topk",
+    "sparse": "sparse_metadata",
+    "routing": "moe",
+    "moe": "moe",
+    "tuning": "topk",
+}
 
 
 def main(parts: list[str]) -> None:
