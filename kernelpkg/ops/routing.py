@@ -1,20 +1,35 @@
 """Choose each token's experts, and their weights."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kernelpkg.errors import InputError
 from kernelpkg.ops import moe_fallback
 from kernelpkg.ops.builtin import Builtin
-from kernelpkg.ops.tensors import FORMAT_NUMBERS, WARP, ceil_div, check_tensor, wants_gradient
+from kernelpkg.ops.tensors import (
+    FORMAT_NUMBERS,
+    WARP,
+    allocator,
+    ceil_div,
+    check_tensor,
+    wants_gradient,
+)
 from kernelpkg.runtime.fast_launch import Launch
 
 TOKENS_PER_BLOCK = 4
 KERNEL_SIZES = 64, 128, 256, 384, 512  # in experts
 MAX_EXPERTS = KERNEL_SIZES[-1]
+_MOST_REMEMBERED = 256
+
+Route = Callable[[Tensor, Tensor | None, bool, float], tuple[Tensor, Tensor]]
+
+# An eager call's time is all the host's. So a kind of call that has passed the checks skips them.
+_routes: dict[object, Route] = {}
 
 
 def moe_route(
@@ -41,6 +56,13 @@ def moe_route(
         renormalize: Divide each token's weights by their sum.
         scale: Then multiply them by this.
     """
+    kind = None
+    if not is_compiling() and type(logits) is Tensor and not wants_gradient(logits):
+        device = logits.get_device()
+        of_bias = None if bias is None else (bias.get_device(), bias.shape, bias.dtype)
+        kind = device, logits.shape, logits.dtype, of_bias, k, scoring, groups, top_groups
+        if (route := _routes.get(kind)) and _op.switch.is_fast(device):
+            return route(logits, bias, bool(renormalize), float(scale))
     if logits.ndim != 2:
         raise InputError(f"logits must be (tokens, experts), not of shape {tuple(logits.shape)}")
     experts = logits.shape[1]
@@ -61,15 +83,45 @@ def moe_route(
         chosen = _op(logits.detach(), bias, k, groups, top_groups, sigmoid, False, 1.0)[1]
         scores = moe_fallback.scores_of(logits, sigmoid)
         return moe_fallback.weights_of(scores, chosen.long(), renormalize, scale), chosen
-    return _op(logits, bias, k, groups, top_groups, sigmoid, bool(renormalize), float(scale))
+    routed = _op(logits, bias, k, groups, top_groups, sigmoid, bool(renormalize), float(scale))
+    if kind and _op.switch.is_fast(device):
+        _remember(kind, logits, bias, k, groups, top_groups, sigmoid)
+    return routed
+
+
+def _remember(
+    kind: object,
+    logits: Tensor,
+    bias: Tensor | None,
+    k: int,
+    groups: int,
+    top_groups: int,
+    sigmoid: bool,
+) -> None:
+    """Prepare all that later calls of this kind share, if the kernel takes them."""
+    if (plan := _plan_for(logits, bias, k, groups)) is None:
+        return
+    kernel, sizes = plan
+    fixed = (*sizes, top_groups, sigmoid)
+    allocate = allocator(logits.device, (logits.shape[0], k), torch.float32, torch.int32)
+
+    def route(
+        logits: Tensor, bias: Tensor | None, renormalize: bool, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        weights, chosen = routed = allocate()
+        bias = None if bias is None else bias.contiguous()
+        kernel(logits.contiguous(), bias, weights, chosen, *fixed, renormalize, scale)
+        return routed
+
+    if len(_routes) >= _MOST_REMEMBERED:
+        _routes.clear()
+    _routes[kind] = route
 
 
 def _fast(
     logits: Tensor, bias: Tensor | None, k: int, groups: int, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    bias_dtype = torch.float32 if bias is None else bias.dtype
-    plan = _plan(logits.get_device(), logits.dtype, bias_dtype, *logits.shape, k, groups)
-    if plan is None:
+    if (plan := _plan_for(logits, bias, k, groups)) is None:
         return moe_fallback.route(logits, bias, k, groups, *options)
     kernel, sizes = plan
     weights, chosen = _shapes(logits, bias, k)
@@ -78,7 +130,14 @@ def _fast(
     return weights, chosen
 
 
-@functools.lru_cache(maxsize=256)
+def _plan_for(
+    logits: Tensor, bias: Tensor | None, k: int, groups: int
+) -> tuple[Launch, tuple[int, ...]] | None:
+    bias_dtype = torch.float32 if bias is None else bias.dtype
+    return _plan(logits.get_device(), logits.dtype, bias_dtype, *logits.shape, k, groups)
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
 def _plan(
     device: int,
     dtype: torch.dtype,

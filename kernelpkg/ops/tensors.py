@@ -1,5 +1,7 @@
 """Checks and conversions that the ops share."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -28,6 +30,26 @@ def next_power_of_two(n: int) -> int:
 
 def wants_gradient(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def allocator(
+    device: torch.device, shape: tuple[int, int], first: torch.dtype, second: torch.dtype
+) -> Callable[[], tuple[Tensor, Tensor]]:
+    """Return a function that allocates two matrices on a GPU, in less time than `torch.empty`.
+
+    It allocates as Inductor's code does: on the current device, without torch's dispatcher.
+    """
+    quickly = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    current_device, modes = torch._C._cuda_getDevice, torch._C._len_torch_dispatch_stack
+    index, strides = device.index, (shape[1], 1)
+
+    def allocate() -> tuple[Tensor, Tensor]:
+        if quickly and current_device() == index and not modes():
+            return quickly(shape, strides, first), quickly(shape, strides, second)
+        one = torch.empty(shape, dtype=first, device=device)
+        return one, torch.empty_like(one, dtype=second)
+
+    return allocate
 
 
 def check_tensor(name: str, tensor: Tensor, dims: int, device: torch.device) -> None:

@@ -84,6 +84,26 @@ def test_small_special_logits_still_give_distinct_experts(device, scoring, biase
     check_route(logits, 20, scoring=scoring, bias=bias, groups=6, top_groups=2)
 
 
+def test_a_repeated_routing_follows_its_arguments_and_keeps_its_checks(device):
+    logits, bias = torch.randn(5, 128, device=device), torch.randn(128, device=device) / 9
+    changes = [
+        {},
+        {"scale": 2, "renormalize": False},
+        {"scoring": "sigmoid"},
+        {"bias": torch.nn.Parameter(bias[:64])},
+        {"bias": bias[::2].half()},
+        {"groups": 4, "top_groups": 1},
+        {"groups": 4, "top_groups": 2},
+    ]
+    with torch.no_grad():
+        for part in (logits[:, :64].contiguous(), logits[:, ::2], logits[:, 64:].bfloat16()) * 2:
+            for options in changes:
+                check_route(part, 4, **options)
+    with pytest.raises(InputError, match="128 entries for 64 experts"):
+        moe_route(logits[:, :64], 4, bias=bias)
+    assert moe_route(logits[:, :64].requires_grad_(), 4)[0].requires_grad
+
+
 def test_scores_that_vanish_renormalize_to_zero(device):
     weights = check_route(torch.full((2, 16), -1e4, device=device), 4, scoring="sigmoid")
     assert weights.eq(0).all()
