@@ -3,8 +3,10 @@ from pathlib import Path
 import pytest
 
 import kernelpkg
+from kernelpkg.runtime import native
 from kernelpkg.runtime.gate import gates
 from kernelpkg.runtime.switch import builtin_switches
+from kernelpkg.settings import load_settings
 
 
 @pytest.fixture(scope="session")
@@ -12,14 +14,49 @@ def shared_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("shared-cache")
 
 
-@pytest.fixture
-def probes(shared_cache, monkeypatch):
-    """A ready `cubin` module, which is built once."""
-    with monkeypatch.context() as patch:
+def built_once(folder, shared_cache):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERNELPKG_CACHE", str(shared_cache))
-        module = kernelpkg.get(Path(__file__).with_name("probes"))
+        module = kernelpkg.get(Path(__file__).parent / folder)
         assert module.wait(300)
     return module
+
+
+@pytest.fixture
+def probes(shared_cache):
+    """A ready `cubin` module of plain kernels."""
+    return built_once("probes", shared_cache)
+
+
+@pytest.fixture
+def typed(shared_cache):
+    """The kernels that take small numbers, typed pointers, structs and tensor maps."""
+    return built_once("typed", shared_cache).kernels
+
+
+@pytest.fixture
+def together(shared_cache):
+    """The kernels whose blocks work together, in clusters or as a grid."""
+    return built_once("together", shared_cache).kernels
+
+
+@pytest.fixture
+def native_launcher(shared_cache):
+    """The native launcher, loaded."""
+    built_once(native.MANIFEST, shared_cache)
+    launcher = native.NativeLauncher()
+    launcher.review(load_settings()._replace(cache=shared_cache), 0, is_busy=False)
+    assert launcher.is_loaded
+    return launcher
+
+
+@pytest.fixture(params=["python", "native"])
+def either_path(request, monkeypatch):
+    """Runs a test with its launches queued by Python, and again by the native launcher."""
+    if request.param == "native":
+        monkeypatch.setattr(native, "launcher", request.getfixturevalue("native_launcher"))
+    else:
+        monkeypatch.setattr(native, "launcher", native.NativeLauncher(is_wanted=False))
 
 
 @pytest.fixture(autouse=True)
