@@ -38,16 +38,15 @@ def infer_manifest(draft: Manifest, cell_of: Callable[[Manifest], Cell], cache: 
             asyncio.run(build.prepare())
         except BuildError as failure:
             error = failure
-        read = build.inputs.files
-        manifest = guess.with_kind(draft, text, read, build.missing_header)
-        if manifest == draft and not error:
-            found = _compile(build)
+    read = build.inputs.files
+    manifest = guess.with_kind(draft, text, read, build.missing_header)
     if manifest.kind != "cubin":
         return _with_host_code(manifest, cell_of, cache)
     if manifest != draft:
         return infer_manifest(manifest, cell_of, cache)
     if error:
         raise error
+    found = _compile(cell, cache)
     own = (ref for ref in read if refs.split(ref)[0] == refs.OWN and not ref.startswith("../"))
     text = guess.code_of("\n".join(_text(cell, ref) for ref in own))
     _warn_of_templates(text, found)
@@ -111,9 +110,7 @@ def _confirmed(
         try:
             for name, function in manifest.functions.items():
                 check_function(name, function)
-            with _building(cell_of(manifest), cache) as build:
-                asyncio.run(build.prepare())
-                _compile(build)
+            _compile(cell_of(manifest), cache)
             break
         except (BuildError, InputError) as error:
             if (blamed := blamed_kernel(error.message)) not in manifest.functions:
@@ -161,12 +158,20 @@ def _text(cell: Cell, ref: str) -> str:
     return Path(cell.sources.locate(ref)).read_text("latin-1")
 
 
-def _compile(build: CellBuild) -> dict[str, Kernels]:
-    return {unit.source: code.kernels for unit, code in asyncio.run(build.codes()).items()}
+def _compile(cell: Cell, cache: Cache) -> dict[str, Kernels]:
+    """Return the kernels of each source."""
+
+    async def run(build: CellBuild) -> dict[str, Kernels]:
+        await build.prepare()
+        return {unit.source: code.kernels for unit, code in (await build.codes()).items()}
+
+    with _building(cell, cache) as build:
+        return asyncio.run(run(build))
 
 
 @contextmanager
 def _building(cell: Cell, cache: Cache) -> Iterator[CellBuild]:
+    """Yield a build for one `asyncio.run`. Its scheduler would wait for ever in a second."""
     assert cell.toolchain
     with LocalNode(cache, [cell.toolchain]) as node, build_scratch(cache) as folder:
         yield CellBuild(cell, BuildContext(cache, [node]), folder)

@@ -7,6 +7,8 @@ import tomllib
 
 import pytest
 
+from build_farm.build import BuildOptions
+from build_farm.build import build as build_matrix
 from build_farm.plan.matrix import Matrix, Shard, make_plan
 from build_farm.to_cache import ToCache
 from build_farm.toolchains.torch_builds import find_torch
@@ -88,7 +90,7 @@ def other_torch(site, version, cuda=None, c10=None):
     return site
 
 
-def test_an_extension_is_bound_to_its_torch_and_loads_once(tmp_path):
+def test_an_extension_is_bound_to_its_torch(tmp_path):
     folder = write(tmp_path / "quick", {"quick.cpp": STABLE})
     kernelpkg("init", folder / "quick.cpp")
     bundle = bundle_of(build_one(folder))
@@ -106,12 +108,18 @@ def test_an_extension_is_bound_to_its_torch_and_loads_once(tmp_path):
     }.items():
         assert said in python(LOAD, folder, env=env | {"PYTHONPATH": site}).stdout
 
+    assert python(LOAD, folder, folder, env=env).stdout == "42\n42\n"
+
+
+@pytest.mark.slow
+def test_a_second_build_is_refused_where_torch_would_abort(tmp_path):
+    folder = extension(tmp_path / "quick")
     renamed = shutil.copytree(folder, tmp_path / "renamed")
-    edit(renamed / "module.toml", 'name = "quick"', 'name = "renamed"')
+    edit(renamed / "module.toml", 'name = "m"', 'name = "renamed"')
     edited = shutil.copytree(folder, tmp_path / "edited")
-    edit(edited / "quick.cpp", "42", "43")
-    build(renamed, edited)
-    lines = python(LOAD, folder, folder, edited, renamed, env=env).stdout.splitlines()
+    edit(edited / "a.cpp", "42", "43")
+    build(folder, renamed, edited)
+    lines = python(LOAD, folder, folder, edited, renamed).stdout.splitlines()
     assert lines[:2] == ["42", "42"] and "has loaded another build of it" in lines[2]
     assert "another library has defined torch.ops.quick" in lines[3]
 
@@ -120,9 +128,11 @@ def test_an_extension_is_bound_to_its_torch_and_loads_once(tmp_path):
 def test_one_label_has_a_bundle_for_each_torch(tmp_path, cache, registry):
     newer = other_torch(cache / "torch/any", "9.1.0")
     folder = extension(tmp_path / "m", torch=[VERSION, "9.1"])
+    matrix = Matrix(find_all([str(folder)]), [Arch(9, 0)], [], list, Shard(1, 1), None, None)
+    options = BuildOptions(str(registry), (), None, None, None, False)
     for state in ("built", "published"):
-        cells = build(folder, "--publish", registry)
-        assert [(c["torch"], c["state"]) for c in cells] == [(VERSION, state), ("9.1.0", state)]
+        cells = build_matrix(matrix._replace(layers=[cache]), options, load_settings())
+        assert [(c.torch, c.state) for c in cells] == [(VERSION, state), ("9.1.0", state)]
     download = "download-kernels", "m==1", "--registry", registry
     kernelpkg(*download, env={"PYTHONPATH": newer})
     assert "needs torch 9.1.0" in python(LOAD, "m==1", env={"KERNELPKG_ON_MISS": "error"}).stdout
