@@ -12,7 +12,7 @@ from build_farm.plan.extension import as_library
 from build_farm.plan.foreign import check_links
 from build_farm.toolchains.cross import is_cross
 from build_farm.toolchains.toolchain import Need, Toolchain, choose, first_release, why_not
-from build_farm.toolchains.torch_builds import Torch, find_torch
+from build_farm.toolchains.torch_builds import Torch, each_asked, find_torch
 from kernelpkg.errors import BuildError, InputError, KernelpkgError
 from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.host import Host, Target
@@ -119,8 +119,9 @@ def _slots(spec: Spec, matrix: Matrix) -> Iterator[_Slot]:
     archs = matrix.archs or (manifest.archs if manifest else ())
     slots = [_Slot(spec, arch) for arch in archs]
     slots = slots or [_Slot(spec, host.arch, host=host) for host in matrix.hosts()]
-    if manifest and manifest.kind == "torch" and (torches := matrix.torch or manifest.torch):
-        slots = [slot._replace(torch=torch) for slot in slots for torch in torches]
+    if manifest and manifest.kind == "torch":
+        torches = each_asked(matrix.torch) or manifest.torch or [""]
+        slots = [slot._replace(torch=torch or None) for slot in slots for torch in torches]
     for slot in slots:
         yield from [slot._replace(cuda=cuda, other_cudas=cudas) for cuda in cudas] or [slot]
 

@@ -38,6 +38,15 @@ class Torch(NamedTuple):
         return bool(re.match(rf"{re.escape(release)}(?!\d)", own)) and local in ("", own_local)
 
 
+def each_asked(values: Sequence[str]) -> list[str]:
+    """Return the values of --torch, with each list of versions split. A path stays whole."""
+    asked = []
+    for value in values:
+        words = re.findall(r"[^\s,;]+", value)
+        asked += words if all(map(is_torch_version, words)) else [value]
+    return list(dict.fromkeys(asked))
+
+
 def find_torch(
     asked: str | None = None, layers: Sequence[Path] = (), cuda: Cuda | None = None
 ) -> Torch:
