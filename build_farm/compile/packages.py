@@ -84,7 +84,7 @@ def _read(path: str) -> Library | None:
 def _libraries_beside(read: Iterable[str], sources: Sources) -> Iterator[str]:
     """Yield the shared libraries of each package from which a file was read."""
     for root in sorted({root for ref in read if (root := refs.split(ref)[0])}):
-        if root.isidentifier():
+        if root != refs.OWN and not root.isdecimal():
             for folder, _, names in os.walk(sources.roots[root]):
                 yield from (f"{folder}/{name}" for name in names if _SHARED.fullmatch(name))
 

@@ -44,7 +44,7 @@ _SEARCH_LIST = re.compile(
     r'^(?:(?:ignoring |  as it is ).*\n)*#include "\.\.\." search.*\n(?:.*\n)*?End of search.*\n',
     re.M,
 )
-_LINKED = re.compile(rf"(?:{FAKE_ROOT}|/proc/self/cwd/|(?<![\w./-]))(src|(?:roots|tools)/[\w-]+)/")
+_LINKED = re.compile(rf"(?:{FAKE_ROOT}|/proc/self/cwd/|(?<![\w./-]))(src|(?:roots|tools)/[\w.-]+)/")
 
 
 class Usage(NamedTuple):

@@ -114,7 +114,7 @@ class CellResult(NamedTuple):
             "version": self.version,
             "target": target_to_json(self.target),
             "cpu": self.cpu,
-            "torch": self.torch,
+            **({"torch": self.torch} if self.torch else {}),
             "state": self.state,
             "reason": self.reason or None,
             "compiler": self.compiler,
