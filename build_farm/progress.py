@@ -23,7 +23,7 @@ def showing_progress(scheduler: Scheduler, total: int) -> Iterator[Callable[[Cel
     def report(result: CellResult) -> None:
         nonlocal done
         done += 1
-        log.info(f"[{done}/{total}] {result.state} {result.name} {result.target}")
+        log.info(f"[{done}/{total}] {result.state} {result.name} {result.built_for}")
 
     def status() -> list[str]:
         now, left = time.monotonic(), scheduler.seconds_left

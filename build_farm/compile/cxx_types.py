@@ -37,6 +37,7 @@ _WRAPPERS = {
     r"CUtensorMap(_st)?": ("tensor_map", 128),
     r"__nv_fp\d\w+|float_u?e\dm\d\w+|Float\d_e\w+": ("other", 1),
 }
+_PACKED_ARRAY = re.compile(r"Array<(?:\w+::)*([^,]+),.*(?:false|\(bool\)0) ?>")  # CUTLASS's
 
 
 class CxxType(NamedTuple):
@@ -183,6 +184,12 @@ def _enum(name: str, size: int, values: list[int]) -> CxxType:
 
 
 def _wrapper(name: str, size: int) -> CxxType | None:
+    """Return what a struct means, if it only stores that as integers."""
+    if packed := _PACKED_ARRAY.fullmatch(name):
+        element = _wrapper(packed[1], 0)
+        if element is None or element.kind not in DTYPES or not size:
+            return CxxType("other", size, name)
+        return _array(element, size // element.size)._replace(spelling=name)
     for pattern, (kind, each) in _WRAPPERS.items():
         if re.fullmatch(pattern, name):
             is_vector = bool(re.search(r"x\d_|2_raw", name))

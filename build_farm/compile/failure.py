@@ -114,7 +114,9 @@ def explain(failure: Failure, source: str, toolchain: Toolchain, log: Path | Non
         case "error" | "sources":
             message = f"{source} does not {'link' if source.endswith('.so') else 'compile'}"
             hint = "correct the source or the flags"
-            if kernel := blamed_kernel(failure.summary):
+            if "__nv_name_map" in failure.summary:  # NVRTC's own list of the functions
+                hint = "correct that kernel's function: it must name a __global__ function"
+            elif kernel := blamed_kernel(failure.summary):
                 hint = f"correct the function of [kernels.{kernel}]: it must name one kernel"
     if toolchain.compiler == "nvrtc" and failure.kind in ("header", "error"):
         hint += "; NVRTC compiles no host code, and `kernelpkg toolchain list` shows why it ran"

@@ -24,7 +24,10 @@ using CUtensorMap = CUtensorMap_st;
 #else
 #include <cuda.h>
 #endif
-namespace cutlass { struct half_t { unsigned short storage; }; }
+namespace cutlass {
+struct half_t { unsigned short storage; };
+template <class T, int N, bool Wide = false> struct Array { unsigned storage[N / 2]; };
+}
 struct View { float* data; int n; };
 struct Shape { int m, n; };
 class Derived : View { static int count; __half h; long strides[2]; };
@@ -42,6 +45,7 @@ TYPES = {
     "__half": (["f16"], ["bf16", "i16", "u16"]),
     "__nv_bfloat16": (["bf16"], ["f16", "u16"]),
     "cutlass::half_t": (["f16"], ["bf16", "u16"]),
+    "cutlass::Array<cutlass::half_t, 4>": (["f16[4]"], ["u32[2]"]),
     "__nv_bfloat162": (["{x: bf16, y: bf16}", "bf16[2]"], ["f16[2]", "{x: u32}"]),
     "bool": (["bool"], ["u8", "i8"]),
     "Mode": (["u8", "i8"], ["bool", "u16"]),
@@ -160,6 +164,7 @@ def test_a_wrong_function_is_named(tmp_path, env, function, said):
     assert said in kernelpkg("build", folder, env=env, code=1).stderr
 
 
+@pytest.mark.slow
 def test_each_function_comes_from_the_source_that_it_names(tmp_path):
     files = {"a.cu": "", "b.cu": TEMPLATES}
     kernel = {"function": "ns::plain", "params": "out: ptr"}
