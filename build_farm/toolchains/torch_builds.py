@@ -40,7 +40,7 @@ class Torch(NamedTuple):
 
 def each_asked(values: Sequence[str]) -> list[str]:
     """Return the values of --torch, with each list of versions split. A path stays whole."""
-    asked = []
+    asked: list[str] = []
     for value in values:
         words = re.findall(r"[^\s,;]+", value)
         asked += words if all(map(is_torch_version, words)) else [value]
