@@ -23,10 +23,10 @@ FLAGS = {
     "list": "--registry",
     "verify": "--remove",
     "doctor": "--registry",
-    "init": "-I -D --arch --sm",
+    "init": "-I -D --kernel --arch --sm",
     "record": "-o --output --name --version --publish --key",
     "build": f"{HOST} --publish --key --label --jobs -j --ray --shard --trace --dry-run "
-    "--cpu --glibc --vendor",
+    "--cpu --glibc --vendor --torch",
     "pack": "--name --version --publish --key",
     "toolchain list": "--cpu --glibc",
     "toolchain install": "--with --cpu --glibc",
@@ -66,6 +66,7 @@ def test_python_names():
         "switch": "(module, *, fast, fallback, auto=True)",
         "agree": "(group=None)",
         "serve_flashinfer": "()",
+        "tensor_map": "(tensor, box, *, swizzle=0)",
     }
     assert [n for n in kernelpkg.__all__ if not n.islower()] == [
         "KernelpkgError",

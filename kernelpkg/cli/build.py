@@ -9,6 +9,7 @@ import click
 from build_farm.build import BuildOptions, build
 from build_farm.plan.cell import CellResult
 from build_farm.plan.matrix import Matrix, Shard
+from kernelpkg.cache.layers import Cache
 from kernelpkg.cli import options
 from kernelpkg.cli.output import finish, print_table
 from kernelpkg.host.probe import find_hosts
@@ -39,6 +40,12 @@ def _shard(_ctx: click.Context, _param: click.Parameter, text: str) -> Shard:
     multiple=True,
     metavar="VERSION",
     help="A CUDA release to build with. Repeatable.",
+)
+@click.option(
+    "--torch",
+    multiple=True,
+    metavar="VERSION|PATH",
+    help="For extensions: a torch, by its version or its environment. Repeatable.",
 )
 @options.cpu
 @options.glibc
@@ -75,6 +82,7 @@ def command(
     modules: tuple[str, ...],
     arch: tuple[str, ...],
     cuda: tuple[str, ...],
+    torch: tuple[str, ...],
     cpu: str | None,
     glibc: str | None,
     publish: str | None,
@@ -123,6 +131,8 @@ def command(
         None if label is None else check_version(label),
         settings.cuda,
         Platform(cpu, glibc),
+        torch,
+        Cache(settings).layers,
     )
     how = BuildOptions(publish, keys, jobs, ray, trace, dry_run, vendor)
     results = build(matrix, how, settings)

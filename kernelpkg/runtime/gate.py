@@ -162,6 +162,10 @@ def _load(acquisition: Acquisition, device: int) -> None:
         from kernelpkg.runtime.library import load_library
 
         load_library(entry)
+    elif entry.bundle.kind == "torch":
+        from kernelpkg.runtime.torch_extension import load_extension
+
+        load_extension(entry)
 
 
 def _has_gpu() -> bool:

@@ -45,7 +45,7 @@ class Kernels:
         if bundle.kind != "cubin":
             raise InputError(
                 f"{bundle.name} is a {bundle.kind} module, which declares no kernels",
-                "use module.load()" if bundle.kind == "library" else "use module.path",
+                "use module.path" if bundle.kind == "files" else "use module.load()",
             )
         vars(self).update({name: Kernel(acquisition, name) for name in bundle.kernels})
 

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +30,11 @@ def load_library(entry: Entry) -> Any:
     """Return the entry as a `tvm_ffi.Module`. It is loaded once, and never unloaded."""
     path = library_path(entry)
     if path not in _loaded:
-        _loaded[path] = _load(entry, path)
+        _loaded[path] = _load(entry)
     return _loaded[path]
 
 
-def _load(entry: Entry, path: str) -> Any:
+def _load(entry: Entry) -> Any:
     bundle = entry.bundle
     if bundle.kind != "library":
         instead = "module.kernels" if bundle.kind == "cubin" else "module.path"
@@ -48,6 +48,12 @@ def _load(entry: Entry, path: str) -> Any:
             f"{bundle.name} needs tvm-ffi, which cannot be imported: {error}",
             "run `pip install apache-tvm-ffi`",
         ) from None
+    return open_with(entry, tvm_ffi.load_module)
+
+
+def open_with(entry: Entry, load: Callable[[str], Any]) -> Any:
+    """Load the entry's dependencies and check them, and return what `load` makes of its path."""
+    bundle, path = entry.bundle, library_path(entry)
     (needed := Dependencies(entry)).load()
     try:
         library = libraries.read_library_file(path)
@@ -57,7 +63,7 @@ def _load(entry: Entry, path: str) -> Any:
     unique = frozenset(name for name in library.unique if not _NOT_OWN.match(name))
     _check_own_data(entry, unique)
     try:
-        module = tvm_ffi.load_module(path)
+        module = load(path)
     except Exception as error:  # the library's initialisers choose the type
         raise _explain(entry, needed, error) from None
     _unique.append((entry, unique))

@@ -13,7 +13,7 @@ from kernelpkg.errors import LaunchError
 from kernelpkg.host import facts
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.elf import read_library
-from kernelpkg.runtime.library import library_path
+from kernelpkg.runtime.library import library_path, open_with
 
 # The variable that TORCH_LIBRARY(namespace, m) defines, in a library that is not stripped.
 _NAMESPACE = re.compile(rb"TORCH_LIBRARY_static_init_(\w+)\0")
@@ -51,20 +51,17 @@ def _load(entry: Entry) -> Any:
     names = [s[7:] for s in read_library(image).defined if s.startswith("PyInit_")]
 
     def open_it(path: str) -> Any:
-        torch.ops.load_library(path)
+        try:
+            torch.ops.load_library(path)
+        except OSError as error:
+            raise error.__cause__ or error from None  # torch's own message names only the path
         if not names:
             return torch.ops
         loader = ExtensionFileLoader(names[0], path)
         loader.exec_module(module := module_from_spec(ModuleSpec(names[0], loader, origin=path)))
         return module
 
-    try:
-        return open_it(path)
-    except (ImportError, OSError) as error:
-        raise LaunchError(
-            f"cannot load {entry.bundle.name}: {error.__cause__ or error}",
-            "if a symbol is undefined, add its source or its library to the manifest",
-        ) from None
+    return open_with(entry, open_it)
 
 
 def _torch_for(bundle: Bundle) -> Any:

@@ -20,7 +20,7 @@ from kernelpkg.model.manifest import parse_manifest
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import find_all
 from kernelpkg.sources.local import load_sources
-from tests.farm.kit import build, build_one, bundle_of, module, real, write
+from tests.farm.kit import SLIM, build, build_one, bundle_of, module, real, write
 from tests.support.program import edit, kernelpkg, python
 
 TORCH = facts.package_folder("torch") or pytest.skip("needs torch", allow_module_level=True)
@@ -224,3 +224,30 @@ def test_a_pybind11_module_is_bound_to_python_too(tmp_path):
 def test_a_miss_is_built_and_its_op_compiles_in_one_graph(tmp_path, device, file, source):
     folder = extension(tmp_path / "m", source, file)
     assert python(COMPILE, folder, device).stdout == "[18.0, 30.0]\n"
+
+
+def test_the_flag_replaces_the_manifests_versions(tmp_path, cache):
+    other_torch(cache / "torch/any", "9.1.0")
+    folder = extension(tmp_path / "m", torch="9.1")
+    named = "--torch", other_torch(tmp_path / "site", "9.2.0"), "--torch", f"{VERSION}, 9.1"
+    for flags, versions in (((), ["9.1.0"]), (named, ["9.2.0", VERSION, "9.1.0"])):
+        assert [cell["torch"] for cell in build(folder, "--dry-run", *flags)] == versions
+
+
+@pytest.mark.slow
+def test_a_vendored_extension_is_a_hit_and_a_switch_loads_it(tmp_path):
+    build_one(folder := extension(tmp_path / "m"), "--vendor")
+    script = """
+    import sys, kernelpkg, torch
+    fast = lambda: torch.ops.quick.answer()
+    print(kernelpkg.switch(kernelpkg.get(sys.argv[1]), fast=fast, fallback=lambda: 0)())
+    """
+    env = SLIM | {"KERNELPKG_CACHE": tmp_path / "empty", "KERNELPKG_ON_MISS": "error"}
+    assert python(script, folder, env=env).stdout == "42\n"
+
+
+@pytest.mark.slow
+def test_an_undefined_symbol_is_named(tmp_path):
+    source = 'extern "C" int elsewhere();' + STABLE.replace("42", "elsewhere()")
+    build_one(folder := extension(tmp_path / "m", source))
+    assert "undefined symbol: elsewhere" in python(LOAD, folder).stdout
