@@ -28,7 +28,8 @@ from kernelpkg.sources.find import (
     read_pins,
 )
 from kernelpkg.sources.local import load_sources
-from kernelpkg.supply.apps import is_cached, locked_modules, manifests_of
+from kernelpkg.sources.shipped import locked_modules
+from kernelpkg.supply.apps import is_cached, manifests_of
 
 
 def read_settings(flags: Mapping[str, Any]) -> tuple[Settings, InputError | None]:

@@ -8,138 +8,140 @@ the module's own registry is fetched from there again.
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from kernelpkg import log
-from kernelpkg.cache.entry import Entry, open_entry
+from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.layers import segments_of
-from kernelpkg.capture.folder import walk
 from kernelpkg.capture.recording import Recorded
-from kernelpkg.errors import FormatError, InputError, KernelpkgError, MissError
-from kernelpkg.model import refs
+from kernelpkg.errors import KernelpkgError
+from kernelpkg.model import codec, refs
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import RECORD_NAME
 from kernelpkg.model.manifest import FILE_NAME, Manifest
-from kernelpkg.runtime import asked
 from kernelpkg.runtime.acquire import Acquisition
 from kernelpkg.runtime.asked import Asked
-from kernelpkg.settings import Settings
 from kernelpkg.sources import recorded
 from kernelpkg.sources.find import Spec, Wanted
 from kernelpkg.sources.hashing import hash_source
-from kernelpkg.sources.local import VENDORED, bind
+from kernelpkg.sources.local import VENDORED, Sources
+from kernelpkg.sources.snapshot import own_inputs
 
 Pause = Callable[[], bool]  # waits a moment, and returns True to give up
 
 
-class Use(NamedTuple):
-    """A module that was asked for on one GPU, and its bundle or why there is none."""
+class Libraries:
+    """The modules that were asked for. Making this starts to get those that have no bundle."""
 
-    module: Asked
-    entry: Entry | None
-    error: KernelpkgError | None = None
+    def __init__(self, modules: Sequence[Asked]) -> None:
+        self.names = {module.sources.manifest.name for module in modules}
+        ready_last = sorted(modules, key=lambda module: bool(module.entry))
+        self._modules = {(_identity(m.sources), m.arch): m for m in ready_last}
+        self._started: dict[tuple[str, Arch], Acquisition] = {}
+        for slot, module in self._modules.items():
+            try:
+                if not module.entry:
+                    self._started[slot] = _start(module)
+            except KernelpkgError as error:  # as under ON_MISS=error
+                _warn_of_no_bundle(module.sources.manifest.name, error)
 
-    @property
-    def is_publishable(self) -> bool:
-        """True for a bundle that was built here, or came from one of the operator's registries."""
-        names = segments_of(self.module.manifest.name)
-        entry = self.entry
-        return bool(entry and not entry.is_vendored and entry.path.parents[1].name in names)
+    def pending(self) -> list[str]:
+        return [started.name for started in self._started.values() if started.state == "pending"]
 
+    def wait(self, pause: Pause) -> None:
+        """Wait for the pending modules, and warn of each that is left with no bundle.
 
-def gather(work: Path, settings: Settings, pause: Pause) -> list[Use]:
-    """Return the modules in a journal, after waiting for those that were not yet ready."""
-    modules = asked.read(work)
-    uses = {(m.identity, m.arch): Use(m, None) for m in modules}
-    for module in modules:
-        with suppress(FormatError):  # gc has removed it, so get it again
-            if module.entry:
-                uses[module.identity, module.arch] = Use(module, open_entry(module.entry))
-    started = {slot: _start(use.module, settings) for slot, use in uses.items() if not use.entry}
-    pending = [a for a in started.values() if isinstance(a, Acquisition) and a.state == "pending"]
-    if pending:
-        log.info(f"waiting for {', '.join(a.name for a in pending)}, to record it whole")
-    while any(acquisition.state == "pending" for acquisition in pending) and not pause():
-        pass
-    for slot, outcome in started.items():
-        if isinstance(outcome, KernelpkgError):
-            uses[slot] = uses[slot]._replace(error=outcome)
-        else:
-            late = MissError("it was not ready in time", "record again")
-            error = None if outcome.entry else outcome.error or late
-            uses[slot] = uses[slot]._replace(entry=outcome.entry, error=error)
-    return list(uses.values())
+        That is no error: the command has done without it too.
+        """
+        if pending := self.pending():
+            log.info(f"waiting for {', '.join(pending)}, to record it whole")
+        while self.pending() and not pause():
+            pass
+        while self._started:
+            slot, started = self._started.popitem()
+            self._modules[slot] = self._modules[slot]._replace(entry=started.entry)
+            if not started.entry:
+                _warn_of_no_bundle(started.name, started.error)
 
+    def variants(self, name: str) -> dict[str, Recorded]:
+        """Return what to write for a name: by identity, a module for each set of sources."""
+        groups: dict[str, list[Asked]] = {}
+        for (identity, _), module in self._modules.items():
+            if module.sources.manifest.name == name:
+                groups.setdefault(identity, []).append(module)
+        return {identity: _recorded(group) for identity, group in groups.items()}
 
-def variants(uses: Sequence[Use]) -> dict[str, dict[str, Recorded]]:
-    """Return what to write for each name: by identity, a module for each set of sources."""
-    groups: dict[str, list[Use]] = {}
-    for use in uses:
-        groups.setdefault(use.module.identity, []).append(use)
-    found: dict[str, dict[str, Recorded]] = {}
-    for identity, group in groups.items():
-        found.setdefault(group[0].module.manifest.name, {})[identity] = _recorded(group)
-    return found
-
-
-def _start(module: Asked, settings: Settings) -> Acquisition | KernelpkgError:
-    """Start to get a module as the command did, or from its copy if its own files are gone."""
-    on_miss = "error" if settings.on_miss == "error" else "background"
-    settings = settings._replace(arch=(module.arch,), cuda=module.cuda, on_miss=on_miss)
-    failure: KernelpkgError = MissError("its files changed as it was asked for", "record again")
-    for roots in (module.roots, module.roots | {refs.OWN: module.copy}):
-        try:
-            if (sources := bind(module.manifest, roots, module.vendored)).key == module.key:
-                return Acquisition(Spec(*Wanted.of(sources)), settings._replace(journal=None))
-        except InputError as error:
-            failure = error
-        except KernelpkgError as error:
-            return error
-    return failure
+    def bundles(self, name: str) -> dict[Path, str]:
+        """Return the label of each of a name's bundles that may be published, by its folder."""
+        return {
+            entry.path: sources.manifest.version
+            for sources, _, _, entry in self._modules.values()
+            if entry and sources.manifest.name == name and _is_the_operators(entry)
+        }
 
 
-def _recorded(group: Sequence[Use]) -> Recorded:
-    module = group[0].module
-    files = dict(item for use in group for item in _files_of(use))
+def _identity(sources: Sources) -> str:
+    """Return a digest that equal sources share, wherever they are."""
+    own = sources.roots[refs.OWN]
+    digests = {os.path.relpath(path, own): hash_source(path) for path in own_inputs(sources)}
+    return codec.digest_of([sources.manifest.to_table(), sources.key, digests])
+
+
+def _start(module: Asked) -> Acquisition:
+    settings = module.settings._replace(journal=None)
+    if settings.on_miss == "wait":
+        settings = settings._replace(on_miss="background")
+    return Acquisition(Spec(*Wanted.of(module.sources)), settings)
+
+
+def _warn_of_no_bundle(name: str, error: KernelpkgError | None) -> None:
+    why = error.message if error else "the wait for it was ended"
+    log.warn(f"{name} is recorded, but was never ready: {why}")
+
+
+def _is_the_operators(entry: Entry) -> bool:
+    """Return True for a bundle that was built here, or came from one of the user's registries."""
+    return not entry.is_vendored and entry.path.parents[1].name in segments_of(entry.bundle.name)
+
+
+def _recorded(group: Sequence[Asked]) -> Recorded:
+    sources = group[0].sources
+    files = dict(item for module in group for item in _files_of(module.sources, module.entry))
     depth = max((name.split("/").count("..") for name in files), default=0)
-    within = "/".join(module.roots[refs.OWN].split("/")[-depth:]).lstrip("/") if depth else ""
+    within = "/".join(sources.roots[refs.OWN].split("/")[-depth:]).lstrip("/") if depth else ""
 
     def contents() -> Iterator[tuple[str, bytes]]:
         for name, source in files.items():
             content = source if isinstance(source, bytes) else source.read_bytes()
             yield os.path.normpath(os.path.join(within, name)), content
 
-    manifest = _portable(module.manifest, module.roots)
+    manifest = _portable(sources.manifest, sources.roots)
     if manifest.kind != "files":
         manifest = manifest._replace(archs=tuple(sorted(set(map(_arch_of, group)))), cuda=())
     return Recorded(manifest, contents(), within=within)
 
 
-def _files_of(use: Use) -> Iterator[tuple[str, Path | bytes]]:
+def _files_of(sources: Sources, entry: Entry | None) -> Iterator[tuple[str, Path | bytes]]:
     """Yield a module's files, by their paths from its manifest's folder."""
-    module, entry = use.module, use.entry
-    for name in walk(module.files):
-        yield os.path.relpath(module.files / name, module.copy), module.files / name
+    for path in own_inputs(sources):
+        yield os.path.relpath(path, sources.roots[refs.OWN]), Path(path)
     if entry is None:
         return
     for ref, digest in entry.bundle.inputs.files.items():  # such as a library, or a computed name
-        path = refs.locate(ref, module.roots) if refs.split(ref)[0] == refs.OWN else None
-        if path and hash_source(path) == digest:
+        if refs.split(ref)[0] == refs.OWN and hash_source(path := sources.locate(ref)) == digest:
             yield os.path.normpath(ref), Path(path)
-    if module.manifest.kind != "files":
-        yield recorded.FILE_NAME, recorded.encode_inputs(module.manifest, entry.bundle.inputs)
+    if sources.manifest.kind != "files":
+        yield recorded.FILE_NAME, recorded.encode_inputs(sources.manifest, entry.bundle.inputs)
     for name in (RECORD_NAME, *entry.bundle.files) if entry.is_vendored else ():
         yield f"{Path(FILE_NAME).stem}{VENDORED}/{entry.path.name}/{name}", entry.path / name
 
 
-def _arch_of(use: Use) -> Arch:
+def _arch_of(module: Asked) -> Arch:
     """Return the arch that was used or, with no bundle, the manifest's best for that GPU."""
-    if use.entry and use.entry.bundle.target.arch:
-        return use.entry.bundle.target.arch
-    fitting = (arch for arch in use.module.manifest.archs if arch.runs_on(use.module.arch))
-    return min(fitting, key=lambda arch: arch.preference, default=use.module.arch)
+    if module.entry and module.entry.bundle.target.arch:
+        return module.entry.bundle.target.arch
+    fitting = (arch for arch in module.sources.manifest.archs if arch.runs_on(module.arch))
+    return min(fitting, key=lambda arch: arch.preference, default=module.arch)
 
 
 def _portable(manifest: Manifest, roots: refs.Roots) -> Manifest:

@@ -2,17 +2,18 @@
 
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelpkg import log
-from kernelpkg.capture import keys, libraries, secrets
+from kernelpkg.capture import keys, secrets
 from kernelpkg.capture.adapter import CacheAdapter
 from kernelpkg.capture.child import Command, Ending
 from kernelpkg.capture.entries import by_entry, relocated
 from kernelpkg.capture.evidence import Evidence, gather
 from kernelpkg.capture.folder import Folder, walk
+from kernelpkg.capture.libraries import Libraries, Pause
 from kernelpkg.capture.processes import ProcessWatcher
 from kernelpkg.capture.recording import (
     Recorded,
@@ -38,7 +39,6 @@ class Output(NamedTuple):
     folder: Path
     prefix: str  # of the caches' module names
     version: str | None  # their label
-    needs_bundles: bool = False  # it will be an APP, which holds its modules' bundles too
 
 
 class Recording(NamedTuple):
@@ -64,9 +64,10 @@ def record(
         evidence = gather(session, watcher.sightings)
         while signal.sigtimedwait(_STOPPING, 0):  # those were meant for the command
             pass
-        uses = libraries.gather(session.work, settings, lambda: ending.failed or _is_stopped())
+        libraries = Libraries(asked.read(session.work, settings))
+        pause = (lambda: True) if ending.failed else _is_stopped
         result = write_recording(
-            ending, command, output, session, evidence, watcher, settings, uses
+            ending, command, output, session, evidence, watcher, settings, libraries, pause
         )
         _warn_of_gaps(result, session, evidence, settings)
         if watcher.is_compiling:
@@ -82,17 +83,31 @@ def write_recording(
     evidence: Evidence,
     watcher: ProcessWatcher,
     settings: Settings,
-    uses: Sequence[libraries.Use],
+    libraries: Libraries,
+    pause: Pause,
 ) -> Recording:
-    """Write each module that was loaded or asked for, and one for each cache that was added to."""
+    """Write each module that was loaded or asked for, and one for each cache that was added to.
+
+    The wait for `libraries` comes after the rest is written, since a kill may end it.
+    """
     hidden = secrets.in_environment(os.environ) | secrets.in_words(command.argv)
     hidden |= secrets.in_words(evidence.assignments)
     result = Recording(ending, output.folder, [], {}, [])
     writer = _Writer(output, settings, hidden | watcher.secrets, result)
-    writer.write_modules(session.work, uses)
-    writer.note_gaps(session.work, uses)
+    jits = journal.recorded_modules(session.work)
+
+    def write_modules(names: Iterable[str]) -> None:
+        for name in sorted(names):
+            kept = {i: Recorded(m, _files_of(top)) for i, (m, top) in jits.get(name, {}).items()}
+            bundles = journal.recorded_bundles(session.work, name) | libraries.bundles(name)
+            writer.write_module(name, kept | libraries.variants(name), bundles)
+
+    write_modules(jits.keys() - libraries.names)
+    writer.note_gaps(session.work)
     for folders in session.folders.values():
         writer.write_cache(folders, evidence)
+    libraries.wait(pause)
+    write_modules(libraries.names)
     return result
 
 
@@ -107,31 +122,19 @@ class _Writer:
         self._secrets = hidden
         self._result = result
 
-    def write_modules(self, work: Path, uses: Sequence[libraries.Use]) -> None:
-        """Write the modules of the JITs and of `kernelpkg.get()`."""
-        modules = libraries.variants(uses)
-        for name, kept in journal.recorded_modules(work).items():
-            for identity, (manifest, folder) in kept.items():
-                modules.setdefault(name, {})[identity] = Recorded(manifest, _files_of(folder))
-        for name, variants in sorted(modules.items()):
-            several = len(variants) > 1
-            try:
-                self._write([v._replace(suffix=f"+{i[:8]}" * several) for i, v in variants.items()])
-            except KernelpkgError as error:
-                self._fail(name, error)
-                continue
-            self._result.bundles.update(journal.recorded_bundles(work, name))
-            for use in uses:
-                if use.entry and use.is_publishable and use.module.manifest.name == name:
-                    self._result.bundles[use.entry.path] = use.module.manifest.version
+    def write_module(
+        self, name: str, variants: Mapping[str, Recorded], bundles: Mapping[Path, str]
+    ) -> None:
+        """Write a module of a JIT or of `kernelpkg.get()`, whose variants are given by identity."""
+        several = len(variants) > 1
+        try:
+            self._write([v._replace(suffix=f"+{i[:8]}" * several) for i, v in variants.items()])
+            self._result.bundles.update(bundles)
+        except KernelpkgError as error:
+            self._fail(name, error)
 
-    def note_gaps(self, work: Path, uses: Sequence[libraries.Use]) -> None:
-        """Say which modules the recording lacks, or has no bundle of."""
-        for name, error in ((use.module.manifest.name, use.error) for use in uses):
-            if error and self._output.needs_bundles:
-                self._fail(f"a bundle of {name}", error)
-            elif error:
-                log.warn(f"{name} is recorded, but was never ready: {error.message}")
+    def note_gaps(self, work: Path) -> None:
+        """Say which modules the recording lacks."""
         for label in asked.labels(work):
             log.warn(f"the recording lacks {label}, which has no sources; name it to `run` too")
         events = journal.read(work)

@@ -17,6 +17,7 @@ from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
 
 if TYPE_CHECKING:
+    from kernelpkg.capture.libraries import Libraries
     from kernelpkg.capture.record import Recording
 
 RUNNING = Ending(0, was_stopped=False)
@@ -62,20 +63,26 @@ class Start:
         unused = preparation.unused_after(modules)
         return Report(ending, caches, modules, work, unused, unseen, evidence.turned_off)
 
-    def record(self, folder: Path, prefix: str) -> "Recording":
+    def libraries(self) -> "Libraries":
+        """Return the modules that the command has asked `kernelpkg.get()` for."""
+        from kernelpkg.capture.libraries import Libraries  # only a push needs them
+        from kernelpkg.runtime import asked
+
+        return Libraries(asked.read(self._session.work, self._settings))
+
+    def pause(self) -> bool:
+        """Wait a moment, and return True if the session has been closed."""
+        time.sleep(0.02)
+        return not self._session.work.exists()
+
+    def record(self, folder: Path, prefix: str, libraries: "Libraries") -> "Recording":
         """Write the modules that the command has loaded, and the entries that it has added."""
-        from kernelpkg.capture import libraries
         from kernelpkg.capture.record import Output, write_recording  # only a push needs them
 
-        def pause() -> bool:
-            time.sleep(0.02)
-            return not self._session.work.exists()
-
-        uses = libraries.gather(self._session.work, self._settings, pause)
         with self._reading:
             self._session.look_again()
             evidence = gather(self._session, dict(self._watcher.sightings))
-            output = Output(folder, prefix, None, needs_bundles=True)
+            output = Output(folder, prefix, None)
             return write_recording(
                 RUNNING,
                 self._command,
@@ -84,7 +91,8 @@ class Start:
                 evidence,
                 self._watcher,
                 self._settings,
-                uses,
+                libraries,
+                self.pause,
             )
 
 

@@ -1,9 +1,11 @@
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from operator import attrgetter
+from pathlib import Path
 
 import click
 
+from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.cli import options
@@ -17,8 +19,10 @@ from kernelpkg.registry import open_registry
 from kernelpkg.registry.batch import open_writer
 from kernelpkg.registry.download import Downloader
 from kernelpkg.registry.mirror import mirror_module
+from kernelpkg.registry.reader import Registry
 from kernelpkg.registry.releases import pins_of
 from kernelpkg.settings import Settings, load_settings
+from kernelpkg.sources import shipped
 from kernelpkg.sources.find import find_all, read_pins
 from kernelpkg.supply.apps import is_known
 
@@ -45,7 +49,7 @@ def command(
     settings = load_settings(lock=lock)
     source = open_registry(registry, settings)
     writer = open_writer(open_registry(to, settings), keys)
-    chosen = [*(read_pins(settings.lock) or ())] if lock else []
+    chosen = _locked(settings.lock, source) if lock and settings.lock else []
     chosen += _pins_of(modules, load_settings(registry=(registry,))) if modules else ()
     pins = _by_name(set(chosen)) if lock or modules else dict.fromkeys(source.names())
     if not pins:
@@ -71,6 +75,18 @@ def command(
     table = ((r["name"], r["target"], r["digest"][:12], state[r["copied"]]) for r in rows)
     print_table(("module", "target", "bundle", "state"), table)
     finish({"bundles": rows}, as_json, errors.values())
+
+
+def _locked(lock: Path, source: Registry) -> list[Pin]:
+    """Return a lock file's bundles, less those that a library supplies and `source` lacks."""
+    pins = list(read_pins(lock) or ())
+    for name in shipped.read_table(lock):
+        envelope = source.envelope(name)
+        listed = {listing.digest for listing in envelope.index.bundles} if envelope else set()
+        if lacking := {pin for pin in pins if pin.name == name and pin.digest not in listed}:
+            log.warn(f"{name} is not copied whole: its package or its own registry must supply it")
+            pins = [pin for pin in pins if pin not in lacking]
+    return pins
 
 
 def _pins_of(modules: Many, settings: Settings) -> list[Pin]:

@@ -75,7 +75,7 @@ def command(
             check_app_name(name), publish, keys, adapters, settings, is_whole=True
         )
     folder = out or Path(tempfile.mkdtemp(prefix="kernelpkg-recording-"))
-    output = Output(folder, name, version and check_version(version), bool(publish))
+    output = Output(folder, name, version and check_version(version))
     recording = record(Command(argv, {}, as_json), output, adapters, settings)
     ending, _, manifests, _, errors = recording
     published = _publish(publisher, recording, folder) if publisher else None

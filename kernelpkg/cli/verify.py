@@ -11,7 +11,7 @@ from kernelpkg.cache.stale import other_sources
 from kernelpkg.cli import options
 from kernelpkg.cli.options import Many
 from kernelpkg.cli.output import finish, print_table
-from kernelpkg.errors import FormatError
+from kernelpkg.errors import FormatError, KernelpkgError, MissError
 from kernelpkg.model.codec import UnknownFormatError
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import Spec, find_all
@@ -41,7 +41,8 @@ def command(modules: Many, remove: bool, as_json: bool) -> None:
         names = {spec.name for spec in specs}
         entries = [item for item in entries if item[1].partition("@")[0] in names]
     states = in_parallel(_state, (path for *_, path in entries), len(os.sched_getaffinity(0)))
-    rows, table, errors = [], [], []
+    rows, table = [], []
+    errors: list[KernelpkgError] = []
     for (layer, name, path), (found, reason) in zip(entries, states, strict=True):
         state, is_ours = found, layer in cache.own_layers
         if found == "damaged" and remove and is_ours:
@@ -56,6 +57,10 @@ def command(modules: Many, remove: bool, as_json: bool) -> None:
             errors.append(FormatError(f"{path}: {reason}", REINSTALL))
         rows.append({"name": name, "path": str(path), "state": state, "reason": reason})
         table.append((name, path.name, state, "see below" if is_faulty else reason))
+    checked = {str(row["name"]).partition("@")[0] for row in rows}
+    for spec in (spec for spec in specs if spec.name not in checked):
+        hint = "if its package should hold them, see that the wheel has its .bundles folder"
+        errors.append(MissError(f"{spec} has no vendored or cached bundle to verify", hint))
     print_table(("module", "bundle", "state", "reason"), table)
     finish({"bundles": rows}, as_json, errors)
 

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
@@ -13,6 +14,9 @@ from kernelpkg.capture.start import Start
 from kernelpkg.capture.verdict import Report
 from kernelpkg.errors import KernelpkgError
 from kernelpkg.settings import Settings
+
+if TYPE_CHECKING:
+    from kernelpkg.capture.libraries import Libraries
 
 
 class Pusher:
@@ -31,13 +35,21 @@ class Pusher:
 
     def push(self, start: Start, report: Report) -> None:
         """Push, unless the start took all that it needed from the APP."""
-        has_news = any(item.covered for item in report.work) or self._name in report.unused
-        if has_news or any(event.outcome in ("compiled", "missed") for event in report.modules):
-            with self._pushing:
-                try:
-                    self._push(start)
-                except Exception as error:  # whatever it is, the server must go on
-                    self._fail(error)
+        outcomes = {event.outcome for event in report.modules}
+        has_work = any(item.covered for item in report.work) or "compiled" in outcomes
+        if not (has_work or "missed" in outcomes or self._name in report.unused):
+            return
+        from kernelpkg.capture.libraries import Libraries  # a warm start does not need it
+
+        with self._pushing:
+            try:
+                libraries = start.libraries()
+                if has_work and libraries.pending():  # the rest must not wait for a long build
+                    self._push(start, Libraries(()))
+                libraries.wait(start.pause)
+                self._push(start, libraries)
+            except Exception as error:  # whatever it is, the server must go on
+                self._fail(error)
 
     def push_last(self, start: Start, report: Report) -> None:
         """Push after the command has ended, and give up on a signal to stop, which is blocked."""
@@ -55,12 +67,12 @@ class Pusher:
         self.outcome["error"] = str(getattr(error, "message", error))
         log.warn(f"cannot push to {self._name}: {error}")
 
-    def _push(self, start: Start) -> None:
+    def _push(self, start: Start, libraries: "Libraries") -> None:
         from kernelpkg.fleet.publish import AppPublisher  # a warm start needs no registry code
 
         url = self._settings.registry[0]
         with scratch(Cache(self._settings)) as folder:
-            recording = start.record(folder, self._name)
+            recording = start.record(folder, self._name, libraries)
             for error in recording.errors:
                 log.warn(f"not pushed: {error.message}")
             if not recording.manifests:

@@ -51,8 +51,8 @@ def shipped_pins(
     if own and not (carried and own.store.remote and own.settings.offline):
         registries.append(own)
     for registry in registries:
-        if downloader.view(registry, spec.name):  # it may have a yank
-            break
+        if carried:
+            downloader.view(registry, spec.name)  # it may have a yank
     yanks = downloader.yanks(wanted)
     carried = [
         bundle

@@ -2,9 +2,8 @@
 
 Each has a folder in the journal, for one install path and one GPU:
 
-    asked/ID/module.json     its manifest, its roots and the host
-    asked/ID/files/PATH      a copy of each of its own files that a build may read, by its full path
-    asked/ID/entry           the folder of its bundle, once it is ready
+    asked/ID/module.json     its manifest, its roots, the host, and the folder of its bundle
+    asked/ID/files/PATH      if they are small: a copy of its own files, in case they are removed
     asked/ID.label           instead, for `name==version`: that text
 """
 
@@ -14,39 +13,32 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelpkg.cache.entry import Entry
-from kernelpkg.errors import KernelpkgError
+from kernelpkg import log
+from kernelpkg.cache.entry import Entry, open_entry
+from kernelpkg.errors import FormatError, InputError, KernelpkgError
 from kernelpkg.files import unique_name, write_atomically
 from kernelpkg.model import codec, refs
-from kernelpkg.model.arch import Arch, Cuda, parse_arch, parse_cuda
+from kernelpkg.model.arch import Arch, parse_arch, parse_cuda
 from kernelpkg.model.codec import Json
 from kernelpkg.model.host import Host
-from kernelpkg.model.manifest import Manifest, parse_manifest
+from kernelpkg.model.manifest import parse_manifest
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Wanted
-from kernelpkg.sources.hashing import hash_source
-from kernelpkg.sources.local import Sources
+from kernelpkg.sources.local import Sources, bind
 from kernelpkg.sources.snapshot import own_inputs
 
-_TOP, _MODULE, _FILES, _ENTRY, _LABEL = "asked", "module.json", "files", "entry", ".label"
-
-_kept: set[Path] = set()  # a program may ask for a module at every call
+_TOP, _MODULE, _FILES, _LABEL = "asked", "module.json", "files", ".label"
+_MOST_FILES, _MOST_BYTES = 200, 4 << 20  # that `get()` spends its caller's time on copying
 
 
 class Asked(NamedTuple):
-    """One module as one process had it. Equal sources have one `identity`, wherever they are."""
+    """One module as one process had it, with the settings that it was asked for under."""
 
-    identity: str
-    manifest: Manifest
-    key: str
-    roots: dict[str, str]
-    vendored: str
+    sources: Sources
     arch: Arch
-    cuda: Cuda | None
-    copy: str  # where its own root is among the copied files
-    files: Path  # the top of those
-    entry: Path | None
+    settings: Settings
+    entry: Entry | None
 
 
 def keep(settings: Settings, wanted: Wanted, host: Host, entry: Entry | None) -> None:
@@ -58,7 +50,7 @@ def keep(settings: Settings, wanted: Wanted, host: Host, entry: Entry | None) ->
             label = f"{wanted.name}=={wanted.version}"
             write_atomically(top / f"{codec.digest_of(label)}{_LABEL}", label.encode())
         elif sources.vendored:
-            _keep_sources(top, sources, host, entry)
+            _keep_sources(top, sources, _describe(sources, host, entry, settings))
         else:  # a JIT's module, which is kept as its hook keeps it
             journal.keep_manifest(settings, sources, entry.bundle.inputs if entry else None)
             if entry:
@@ -68,9 +60,11 @@ def keep(settings: Settings, wanted: Wanted, host: Host, entry: Entry | None) ->
         journal.note(settings, journal.Event(wanted.name, "not covered", why))
 
 
-def read(work: Path) -> list[Asked]:
-    """Return the modules with sources that a journal has kept."""
-    return [_read(path.parent) for path in sorted(work.glob(f"{_TOP}/*/{_MODULE}"))]
+def read(work: Path, settings: Settings) -> list[Asked]:
+    """Return the modules with sources that a journal has kept. Warn of any whose files are lost."""
+    paths = sorted(work.glob(f"{_TOP}/*/{_MODULE}"))
+    found = (_parse(codec.decode(p.read_bytes(), str(p), dict), p.parent, settings) for p in paths)
+    return list(filter(None, found))
 
 
 def labels(work: Path) -> list[str]:
@@ -78,49 +72,74 @@ def labels(work: Path) -> list[str]:
     return sorted(path.read_text() for path in work.glob(f"{_TOP}/*{_LABEL}"))
 
 
-def _keep_sources(top: Path, sources: Sources, host: Host, entry: Entry | None) -> None:
-    document = {
+def _describe(sources: Sources, host: Host, entry: Entry | None, settings: Settings) -> Json:
+    return {
         "table": sources.manifest.to_table(),
         "key": sources.key,
         "roots": dict(sources.roots),
         "vendored": sources.vendored,
+        "entry": entry and str(entry.path),
         "arch": str(host.arch),
         "cuda": host.cuda and str(host.cuda),
+        "offline": settings.offline,
+        "on_miss": settings.on_miss,
+        "lock": settings.lock and str(settings.lock),
     }
-    folder = top / codec.digest_of([document, entry and entry.bundle.digest])[:32]
-    if folder in _kept:
+
+
+def _keep_sources(top: Path, sources: Sources, document: Json) -> None:
+    if (folder := top / codec.digest_of(document)[:32]).exists():
         return
-    if not folder.exists():
-        own, draft = sources.roots[refs.OWN], top.parent / unique_name()
-        copied = {os.path.relpath(path, own): path for path in own_inputs(sources)}
-        digests = {name: hash_source(path) for name, path in copied.items()}
-        document["identity"] = codec.digest_of([document["table"], sources.key, digests])
-        write_atomically(draft / _MODULE, codec.encode(document))
-        for path in copied.values():
-            os.makedirs(os.path.dirname(f"{draft}/{_FILES}{path}"), exist_ok=True)
-            shutil.copyfile(path, f"{draft}/{_FILES}{path}")
-        if entry:
-            (draft / _ENTRY).write_bytes(os.fsencode(entry.path))
-        top.mkdir(exist_ok=True)
-        with suppress(OSError):  # another rank was first
-            draft.rename(folder)
-    _kept.add(folder)
+    draft = top.parent / unique_name()
+    write_atomically(draft / _MODULE, codec.encode(document))
+    try:
+        for path in _inputs_if_small(sources):
+            os.makedirs(os.path.dirname(copy := f"{draft}/{_FILES}{path}"), exist_ok=True)
+            shutil.copyfile(path, copy)
+    except OSError:  # as on a full disk; the originals will do
+        shutil.rmtree(draft / _FILES, ignore_errors=True)
+    top.mkdir(exist_ok=True)
+    with suppress(OSError):  # another rank was first
+        draft.rename(folder)
 
 
-def _read(folder: Path) -> Asked:
-    def parse(document: Json) -> Asked:
-        entry = folder / _ENTRY
-        return Asked(
-            document["identity"],
-            parse_manifest(document["table"]),
-            document["key"],
-            document["roots"],
-            document["vendored"],
-            parse_arch(document["arch"]),
-            codec.optional(document, "cuda", parse_cuda),
-            f"{folder}/{_FILES}{document['roots'][refs.OWN]}",
-            folder / _FILES,
-            Path(os.fsdecode(entry.read_bytes())) if entry.exists() else None,
-        )
+def _inputs_if_small(sources: Sources) -> list[str]:
+    paths, size = [], 0
+    for path in own_inputs(sources):
+        paths.append(path)
+        size += os.path.getsize(path)
+        if len(paths) > _MOST_FILES or size > _MOST_BYTES:
+            return []
+    return paths
 
-    return codec.decode((folder / _MODULE).read_bytes(), str(folder), parse)
+
+def _parse(document: Json, folder: Path, settings: Settings) -> Asked | None:
+    entry = None
+    with suppress(FormatError):  # gc has removed it
+        entry = open_entry(Path(document["entry"])) if document["entry"] else None
+    sources = _sources_at(document["roots"][refs.OWN], document)
+    if sources is None or (entry and sources.differences(entry.bundle.inputs)):
+        copy = f"{folder}/{_FILES}{document['roots'][refs.OWN]}"
+        sources = _sources_at(copy, document) if (folder / _FILES).is_dir() else None
+    if sources is None:
+        name = document["table"]["name"]
+        log.warn_once(f"the recording lacks {name}, whose files changed after it was asked for")
+        return None
+    arch = parse_arch(document["arch"])
+    settings = settings._replace(
+        arch=(arch,),
+        cuda=codec.optional(document, "cuda", parse_cuda),
+        offline=document["offline"],
+        on_miss=document["on_miss"],
+        lock=codec.optional(document, "lock", Path),
+    )
+    return Asked(sources, arch, settings, entry)
+
+
+def _sources_at(own: str, document: Json) -> Sources | None:
+    """Return the module with `own` as its folder, if that holds the sources that were asked for."""
+    roots = document["roots"] | {refs.OWN: own}
+    with suppress(InputError):
+        sources = bind(parse_manifest(document["table"]), roots, document["vendored"])
+        return sources if sources.key == document["key"] else None
+    return None

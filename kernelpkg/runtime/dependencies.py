@@ -25,6 +25,7 @@ from kernelpkg.sources.packages import package_folders
 DRIVER = ("libcuda.so", "libnvidia-")
 
 _SHARED = re.compile(r".*\.so(\.\d+)*")
+_STUBS = re.compile(r"/stubs(/[^/]*)?$")  # a folder of libraries that are only for linking to
 _ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
 
 
@@ -37,6 +38,7 @@ class Dependencies:
         linked = filter(_SHARED.fullmatch, entry.bundle.inputs.files)
         named = named_paths(entry.bundle.recipe.get("link_flags", ()))
         paths = [path for ref in (*linked, *named) for path in _places(ref, entry.roots)]
+        paths = [path for path in paths if not _STUBS.search(path)]
         self._files = [
             p for p in dict.fromkeys(paths) if _SHARED.fullmatch(p) and os.path.isfile(p)
         ]

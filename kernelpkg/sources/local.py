@@ -10,6 +10,7 @@ from kernelpkg.errors import InputError
 from kernelpkg.files import list_folder, read_users_file
 from kernelpkg.model import codec, limits, refs, user_toml
 from kernelpkg.model.arch import ptx_error
+from kernelpkg.model.bundle import RECORD_NAME
 from kernelpkg.model.codec import Json
 from kernelpkg.model.identity import Absent, Inputs, recipe_of
 from kernelpkg.model.manifest import FILE_NAME, Manifest, parse_manifest
@@ -132,7 +133,7 @@ def bind(manifest: Manifest, roots: Mapping[str, str], vendored: str = "") -> So
     if stray := manifest.source_flags.keys() - manifest.sources:
         raise InputError(f"source_flags names {min(stray)}, which is not among the sources")
     if manifest.kind == "files":
-        digests = _hash_folder(manifest, roots, bool(manifest.registry) or os.path.isdir(vendored))
+        digests = _hash_folder(manifest, roots, vendored)
     else:
         named = (*manifest.sources, *manifest.patches, *manifest.embedded_cubins.values())
         digests = _hash_all({ref: refs.locate(ref, roots) for ref in named})
@@ -150,8 +151,8 @@ def _hash_named(path: str) -> str:
     raise InputError(f"{path} does not exist", hint)
 
 
-def _hash_folder(manifest: Manifest, roots: Mapping[str, str], is_shipped: bool) -> dict[str, str]:
-    """Hash a `files` module. If it `is_shipped` in a package, leave out what pip compiles."""
+def _hash_folder(manifest: Manifest, roots: Mapping[str, str], vendored: str) -> dict[str, str]:
+    """Hash a `files` module, less vendored bundles and, in a shipped one, what pip compiles."""
     top = refs.locate(manifest.sources[0], roots)
     if len(manifest.sources) != 1 or not os.path.isdir(top):
         raise InputError("a files module's sources must be one folder", 'use sources = ["files"]')
@@ -159,11 +160,15 @@ def _hash_folder(manifest: Manifest, roots: Mapping[str, str], is_shipped: bool)
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
 
+    def is_left_out(path: str) -> bool:
+        if path.endswith(VENDORED):
+            return os.path.normpath(path) == vendored or _holds_bundles(path)
+        return path.endswith("/__pycache__") and bool(manifest.registry or os.path.isdir(vendored))
+
     members: list[str] = []
     walk = os.walk(top, onerror=refuse, followlinks=True)
     for count, (folder, subfolders, files) in enumerate(walk):
-        skipped = {n.removesuffix(".toml") + VENDORED for n in files if n.endswith(".toml")}
-        subfolders[:] = set(subfolders) - skipped - ({"__pycache__"} if is_shipped else set())
+        subfolders[:] = (name for name in subfolders if not is_left_out(f"{folder}/{name}"))
         members += (f"{folder}/{name}"[len(top) + 1 :] for name in files)
         if max(count, len(members)) > limits.BUNDLE_FILES:
             message = f"{top} holds more than the limit of {limits.BUNDLE_FILES:,} files or folders"
@@ -175,6 +180,10 @@ def _hash_folder(manifest: Manifest, roots: Mapping[str, str], is_shipped: bool)
         message = f"the list of {top} would pass the limit of {limits.RECORD_BYTES >> 20} MiB"
         raise InputError(message, "split it into several modules")
     return _hash_all(paths)
+
+
+def _holds_bundles(folder: str) -> bool:
+    return any(os.path.isfile(f"{folder}/{name}/{RECORD_NAME}") for name in list_folder(folder))
 
 
 def _hash_all(paths: Mapping[str, str]) -> dict[str, str]:

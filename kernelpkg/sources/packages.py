@@ -65,5 +65,5 @@ def _parts(top: str) -> Iterator[str]:
         return
     yield first
     # NVIDIA's wheels for CUDA 12 mark their namespace with an empty __init__.py.
-    if not os.path.isfile(init := f"{first}/__init__.py") or not os.path.getsize(init):
+    if top == "nvidia" or not os.path.isfile(f"{first}/__init__.py"):
         yield from (os.path.join(site, top) for site in sys.path)

@@ -9,14 +9,14 @@ A path that is in no package starts at the lock file's folder. A module with non
 """
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from kernelpkg.errors import InputError
 from kernelpkg.files import read_users_file
 from kernelpkg.model import codec, limits, refs, user_toml
-from kernelpkg.sources.find import Spec, find, read_pins
+from kernelpkg.sources.find import Spec, find, find_all, read_pins
 from kernelpkg.sources.local import VENDORED
 from kernelpkg.sources.packages import package_folders, package_ref
 
@@ -51,21 +51,28 @@ def format_table(named: Iterable[Spec], in_apps: Iterable[Spec], lock: Path) -> 
     return f"\n{tomli_w.dumps({'shipped': listed})}".encode() if listed else b""
 
 
-def with_manifests(specs: Sequence[Spec], lock: Path) -> list[Spec]:
-    """Return a lock file's modules, each shipped one as its manifest if that is on this machine."""
-    table = codec.decode(
+def read_table(lock: Path) -> dict[str, tuple[str, ...]]:
+    """Return the manifests that a lock file lists for each of its shipped modules."""
+    return codec.decode(
         read_users_file(lock, limits.LOCK_FILE_BYTES),
         str(lock),
         lambda d: {n: codec.expect_list(v, str) for n, v in dict(d.get("shipped", {})).items()},
         limits.LOCK_FILE_BYTES,
         user_toml.parse_toml,
     )
-    pinned = {(pin.name, pin.key) for pin in read_pins(lock) or ()} if table else set()
+
+
+def locked_modules(lock: Path) -> list[Spec]:
+    """Return a lock file's modules, each shipped one as its manifest if that is on this machine."""
+    pins, table = read_pins(lock) or (), read_table(lock)
     found: dict[tuple[str, str, str], Spec] = {}
-    for spec in specs:
-        if table.get(spec.name) != ():
-            local = (s for ref in table.get(spec.name, ()) for s in _read(ref, lock))
-            own = [s for s in local if s.sources and (spec.name, s.sources.key) in pinned]
+    for spec in find_all((), pins):
+        if (paths := table.get(spec.name)) is None:
+            found[spec.name, spec.version, ""] = spec
+        elif paths:
+            keys = {pin.key for pin in pins if (pin.name, pin.version) == (spec.name, spec.version)}
+            local = (s for ref in paths for s in _read(ref, lock) if s.name == spec.name)
+            own = [s for s in local if s.sources and s.sources.key in keys]
             found |= {(s.name, s.version, s.argument): s for s in own or [spec]}
     return list(found.values())
 

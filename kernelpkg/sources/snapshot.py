@@ -23,21 +23,22 @@ def copy_own_inputs(sources: Sources, target: Path) -> None:
     for folder in (own, *_search_path(sources)):
         if _is_within(folder, own) and os.path.isdir(folder):
             (target / os.path.relpath(folder, own)).mkdir(parents=True, exist_ok=True)
-    for path, content in _scanned(sources, own):
-        copy = target / os.path.relpath(path, own)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(content)
+    for path in _scanned(sources, own):
+        if (content := _content(path)) is not None:
+            copy = target / os.path.relpath(path, own)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
 
 
-def own_inputs(sources: Sources) -> list[str]:
-    """Return the paths of those same files, and of those that the module reaches by `../`."""
+def own_inputs(sources: Sources) -> Iterator[str]:
+    """Yield the paths of those same files, and of those that the module reaches by `../`."""
     if sources.manifest.kind == "files":
-        return list(map(os.path.normpath, _of_own_root(sources, sources.named_files())))
-    return [path for path, _ in _scanned(sources, "")]
+        return map(os.path.normpath, _of_own_root(sources, sources.named_files()))
+    return _scanned(sources, "")
 
 
-def _scanned(sources: Sources, top: str) -> Iterator[tuple[str, bytes]]:
-    """Yield each file below `top` that a path from the module's own folder may lead a build to."""
+def _scanned(sources: Sources, top: str) -> Iterator[str]:
+    """Yield each file below `top` that a build may reach from its own folder, before reading it."""
     manifest, own = sources.manifest, sources.roots[refs.OWN]
     flags = (*manifest.flags, *manifest.cxx_flags, *sum(manifest.source_flags.values(), ()))
     search = [folder for folder in _search_path(sources) if _is_within(folder, top)]
@@ -51,9 +52,9 @@ def _scanned(sources: Sources, top: str) -> Iterator[tuple[str, bytes]]:
         if (path := os.path.normpath(pending.pop())) in seen or not _is_within(path, top):
             continue
         seen.add(path)
-        if (content := _content(path)) is not None:
-            yield path, content
-            found = scan_includes(content)
+        if os.path.isfile(path) and os.access(path, os.R_OK):
+            yield path
+            found = scan_includes(_content(path) or b"")
             tokens = found.included | found.tested | found.defined
             pending += _joined((os.path.dirname(path), *search), tokens, top)
 

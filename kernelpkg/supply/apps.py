@@ -11,7 +11,7 @@ from kernelpkg.errors import InputError, RegistryError
 from kernelpkg.model import app
 from kernelpkg.settings import Settings
 from kernelpkg.sources import shipped
-from kernelpkg.sources.find import Spec, Wanted, find, find_all, read_pins
+from kernelpkg.sources.find import Wanted, find, find_all, read_pins
 from kernelpkg.sources.recorded import manifest_in
 from kernelpkg.supply.status import ModuleStatus, on_each_host
 
@@ -44,14 +44,9 @@ def wants_of(
 ) -> list[ModuleStatus]:
     """Return an empty status for each MODULE argument on each of this machine's hosts."""
     if settings.lock and not modules:
-        return on_each_host(locked_modules(settings.lock), settings, cpu)
+        return on_each_host(shipped.locked_modules(settings.lock), settings, cpu)
     specs = find_all(modules, read_pins(settings.lock), lambda name: is_known(name, settings))
     return on_each_host(specs, settings, cpu)
-
-
-def locked_modules(lock: Path) -> list[Spec]:
-    """Return the modules of a lock file."""
-    return shipped.with_manifests(find_all((), read_pins(lock)), lock)
 
 
 def manifests_of(version: Entry) -> dict[str, Path]:

@@ -131,3 +131,13 @@ def test_a_mistake_is_named(tmp_path, extra, message):
     with pytest.raises(InputError, match=message) as caught:
         load_sources(write_module(tmp_path, extra=extra) / "module.toml")
     assert "SECRET" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_lock_sees_its_yank_of_a_vendored_bundle_behind_another_registry(library, registry):
+    kernelpkg("build", library.module, "--vendor")
+    publish(write_module(registry.parent / "old", version="0.9", files={"old": b"x"}), registry)
+    where = ("--registry", library.server.root, "--key", library.key)
+    kernelpkg("yank", "data==1.0", *where, "--reason", "hangs")
+    lock = ("lock", library.module, "--registry", registry, "-o", registry.parent / "lock")
+    assert "hangs" in kernelpkg(*lock, code=1).stderr

@@ -121,3 +121,23 @@ def test_paths_in_two_parts_of_a_namespace_are_named(tmp_path, monkeypatch):
         package_root("acme", ["${acme}/a", "${acme}/b"])
     with pytest.raises(InputError, match="not installed"):
         package_root("acme.c", [])
+
+
+def test_another_copy_of_a_plain_package_is_not_a_part_of_it(tmp_path, monkeypatch):
+    for site in ("hidden", "imported"):
+        (tmp_path / site / "acme").mkdir(parents=True)
+        (tmp_path / site / "acme" / "__init__.py").touch()
+        monkeypatch.syspath_prepend(tmp_path / site)
+    (tmp_path / "hidden" / "acme" / "lib").mkdir()
+    assert package_root("acme", ["-L${acme}/lib"]) == str(tmp_path / "imported" / "acme")
+
+
+@pytest.mark.slow
+def test_a_stub_is_linked_to_and_never_loaded(tmp_path):
+    top = tmp_path / "site" / "acme"
+    for path, answer in (("lib/stubs/libengine.so", 0), ("lib/libengine.so.1", 42)):
+        shared(top / path, f"int engine() {{ return {answer}; }}", "-Wl,-soname,libengine.so.1")
+    link = ["-L${acme}/lib/stubs", "-L${acme}/lib", "-lengine"]
+    module = module_in(tmp_path / "lib", top / "include", "${acme}/include", link)
+    kernelpkg("build", module, env=on_path(top.parent))
+    assert python(LOAD, module, env=on_path(top.parent)).stdout == "42\n"

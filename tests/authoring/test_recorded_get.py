@@ -9,8 +9,8 @@ import pytest
 
 from kernelpkg.sources.local import load_sources
 from tests.support.bundles import publish, write_module
-from tests.support.program import REPO, edit, kernelpkg, report
-from tests.support.server import serving
+from tests.support.program import REPO, edit, eventually, finish, kernelpkg, report, start
+from tests.support.server import ALWAYS, serving, stall
 
 ASK = "import kernelpkg, mylib; print(kernelpkg.get(f'{mylib.__path__[0]}/module').state)"
 
@@ -134,3 +134,59 @@ def test_a_built_in_module(registry, tmp_path):
     fresh = {"KERNELPKG_CACHE": tmp_path / "fresh"}
     result = wrapped("run", "chat", "--registry", registry, script=script, env=fresh)
     assert result["warm"] and outcomes(result) == [("sparse_metadata", "served")]
+
+
+def test_get_copies_no_large_module(package):
+    module = write_module(package / "module", files={"large": bytes(5 << 20)})
+    kernelpkg("build", module)
+    script = f"""{ASK}
+import os, pathlib
+assert not list(pathlib.Path(os.environ["KERNELPKG_JOURNAL"]).rglob("large"))
+"""
+    (manifest,) = wrapped("record", "-o", "out", script=script)["manifests"]
+    assert load_sources(Path(manifest)).key == load_sources(module / "module.toml").key
+    gone = wrapped("record", "-o", "new", script=f"{ASK}; open('{module}/files/large', 'w')")
+    assert not gone["manifests"] and "lacks data, whose files changed" in gone["stderr"]
+
+
+@pytest.mark.slow
+def test_a_module_that_the_command_did_without_is_no_error(package, registry):
+    edit(with_scale(package) / "scale.cu", "#include", "#error for another GPU\n#include")
+    result = wrapped("record", "--name", "chat", "--publish", registry)
+    assert result["ok"] and result["version"] == "1" and "was never ready" in result["stderr"]
+
+
+@pytest.fixture
+def stalled(package, tmp_path):
+    """The server of a library's registry, which never sends the bundle that it lists."""
+    public = report("keygen", "key")["public_key"]
+    with serving(tmp_path / "theirs") as server:
+        extra = f'registry = "{server.url}"\npublic_key = "{public}"\n'
+        publish(write_module(package / "module", extra=extra), server.root, keys=["key"])
+        server.inject(stall, "blobs/", ALWAYS)
+        yield server
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["record -o out", "run chat --registry out --push"])
+def test_the_caches_are_saved_before_the_wait_for_a_module(words, stalled, tmp_path):
+    script = f"""{ASK}
+import os, pathlib
+(entry := pathlib.Path(os.environ["TRITON_CACHE_DIR"], "KEY")).mkdir(parents=True)
+(entry / "add.cubin").write_text("compiled")
+"""
+    (out := tmp_path / "out").mkdir()
+    env = {"TRITON_CACHE_DIR": tmp_path / "triton"}
+    process = start("-m", "kernelpkg", *words.split(), "--", sys.executable, "-c", script, env=env)
+    eventually(lambda: [*out.glob("caches~triton"), *out.glob("index/chat.json")], timeout=20)
+    assert process.poll() is None
+    process.terminate()
+    assert "waiting for data" in finish(process).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["OFFLINE=1", "ON_MISS=error"])
+def test_the_commands_own_settings_hold_after_it_ends(setting, stalled):
+    command = "env", f"KERNELPKG_{setting}", sys.executable, "-c", f"try: {ASK}\nexcept: pass"
+    kernelpkg("record", "-o", "out", "--", *command)
+    assert stalled.requests == [] and Path("out/data/module.toml").is_file()

@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 
+from kernelpkg.sources.local import load_sources
 from tests.support.bundles import entries, flip_bit, publish, snapshot, write_module
 from tests.support.program import REPO, edit, finish, kernelpkg, python, report, start
 
@@ -177,3 +178,23 @@ def test_what_a_wheel_would_lose_is_named(tmp_path):
 )
 def test_refusals(words, code, message):
     assert message in kernelpkg("build", "--vendor", *words, code=code).stderr
+
+
+def test_a_package_that_lost_its_bundles_does_not_verify(data):
+    shutil.rmtree(data / "module.bundles")
+    assert "no vendored or cached bundle" in kernelpkg("verify", data, code=1).stderr
+
+
+def test_a_users_folder_that_only_looks_vendored_is_content(tmp_path):
+    write_module(tmp_path, files={"assets.toml": b"", "assets.bundles/a": b"a"})
+    assert "assets.bundles/a" in load_sources(tmp_path / "module.toml").digests
+
+
+def test_a_lock_file_is_mirrored_and_checked_whole(data, registry, tmp_path):
+    publish(write_module(tmp_path / "old", version="0.9", files={"old": b"x"}), registry)
+    lock, mirror = tmp_path / "lock", tmp_path / "mirror"
+    kernelpkg("lock", data, "data==0.9", "--registry", registry, "-o", lock)
+    copied = kernelpkg("mirror", "--lock", lock, "--registry", registry, "--to", mirror)
+    assert "data is not copied whole" in copied.stderr
+    modules = report("download-kernels", "--lock", lock, "--registry", mirror)["modules"]
+    assert {m["version"]: m["origin"] for m in modules} == {"0.9": "registry", "1.0": "vendored"}
