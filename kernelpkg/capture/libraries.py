@@ -117,7 +117,9 @@ def _recorded(group: Sequence[Asked]) -> Recorded:
 
     manifest = _portable(sources.manifest, sources.roots)
     if manifest.kind != "files":
-        manifest = manifest._replace(archs=tuple(sorted(set(map(_arch_of, group)))), cuda=())
+        manifest = manifest._replace(
+            archs=tuple(sorted(set(map(_arch_of, group)))), cuda=(), torch=()
+        )
     return Recorded(manifest, contents(), within=within)
 
 

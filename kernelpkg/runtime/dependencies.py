@@ -24,6 +24,7 @@ from kernelpkg.sources.packages import package_folders
 
 DRIVER = ("libcuda.so", "libnvidia-")
 
+_RUNTIME = "libcudart.so"  # the bundle was matched with the host's, which torch will load too
 _SHARED = re.compile(r".*\.so(\.\d+)*")
 _STUBS = re.compile(r"/stubs(/[^/]*)?$")  # a folder of libraries that are only for linking to
 _ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
@@ -62,6 +63,8 @@ class Dependencies:
         if soname in self._seen or is_loaded(soname):
             return
         self._seen.add(soname)
+        if soname.startswith(_RUNTIME) and _load_installed(soname):
+            return
         found = None if soname.startswith(DRIVER) else self._find(soname, nearby)
         if found is None:
             if not _load_installed(soname):

@@ -28,7 +28,7 @@ def from_git(work):
     return f"git+file://{work}"
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
+@pytest.mark.parametrize("source", [from_wheel, pytest.param(from_git, marks=pytest.mark.slow)])
 def test_an_installed_copy_builds_and_loads(source, tmp_path):
     (tmp_path / "source").mkdir()
     pip = ["pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target"]

@@ -30,7 +30,10 @@ def program(device):
     return "--", sys.executable, Path("program.py").absolute(), device
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 def test_a_recording_is_published_and_starts_another_home_with_no_compile(device):
     env = QUICK if device == "cpu" else {}
     kernelpkg("record", "-o", "recorded", "--version", "1", *program(device), env=env)

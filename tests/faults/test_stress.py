@@ -25,7 +25,7 @@ def hashes(folder):
     return {name: sha256(content) for name, content in snapshot(folder).items()}
 
 
-@pytest.mark.parametrize("locks", ["working", "no-op"])
+@pytest.mark.parametrize("locks", [pytest.param("working", marks=pytest.mark.slow), "no-op"])
 @pytest.mark.parametrize("kills", [50, pytest.param(1000, marks=pytest.mark.slow)])
 def test_random_kills_leave_nothing_wrong(
     kills, locks, scale, registry, server, cache, tmp_path, monkeypatch

@@ -16,7 +16,8 @@ def ask(*questions, env):
     return json.loads(finish(start(APP / "keys.py", *questions, env=env)).stdout)
 
 
-@pytest.mark.parametrize("version", [pytest.param(OLD, marks=pytest.mark.slow), NEW])
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [OLD, NEW])
 def test_a_farm_and_a_pod_agree(version, pod, tmp_path):
     shorts = [name for name in names.SHORT_NAMES if (name, version) != ("sparse_metadata", OLD)]
     others = [f"{name} {target}" for name in shorts for target in ("10.0 12.8", "9.0 12.6")]

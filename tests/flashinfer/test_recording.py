@@ -26,6 +26,7 @@ def run(*arguments, **options):
     return json.loads(result.stdout), result.stderr
 
 
+@pytest.mark.slow
 def test_each_default_module_is_recorded_as_the_hook_later_asks_for_it(farm, pod):
     script = APP / "defaults.py"
     kernelpkg("record", "-o", "recorded", "--", sys.executable, script, "record", env=farm)

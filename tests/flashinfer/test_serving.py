@@ -20,6 +20,7 @@ sys.addaudithook(refuse)
 """
 
 
+@pytest.mark.slow
 def test_the_real_sparse_metadata_goes_from_a_farm_to_a_pod_with_no_compiler(farm, pod, tmp_path):
     registry, key = tmp_path / "registry", tmp_path / "key"
     public = kernelpkg("keygen", key).stdout.strip()
@@ -46,7 +47,7 @@ print(generate().get_library_path())
     assert "kernelpkg" not in loaded.stderr
 
 
-@pytest.mark.parametrize("version", [OLD, CURRENT, NEW])
+@pytest.mark.parametrize("version", [pytest.param(OLD, marks=pytest.mark.slow), CURRENT, NEW])
 def test_every_way_into_flashinfers_loader_is_served(version, tmp_path, cache):
     script = """
         import ctypes, flashinfer.jit, tiny, tvm_ffi
