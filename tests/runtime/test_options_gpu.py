@@ -11,6 +11,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("either_path")]
 
 BLOCKS = 32
 LARGE = 96 * 1024
+# After one cooperative launch, `this_grid().is_valid()` is true in a stream's plain launches too.
+# So only a graph shows that a launch was not cooperative.
+CLUSTER_COLUMNS = slice(4)
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +64,9 @@ def test_every_combination(together, cluster, overlap, cooperative, shared, in_g
     run = captured(step) if in_graph else step
     for first in (1, 2, 3):
         run()
-        assert out.tolist() == expected(first, cluster or 1, cooperative), f"run {first}"
+        seen = slice(None) if cooperative or in_graph else CLUSTER_COLUMNS
+        rows = expected(first, cluster or 1, cooperative)
+        assert out[:, seen].tolist() == [row[seen] for row in rows], f"run {first}"
 
 
 def test_a_cluster_of_three_dimensions(together):
@@ -76,7 +81,8 @@ def test_a_cluster_that_is_compiled_in(together, name, size, repeated):
     numbers, out = buffers()
     kernel = getattr(together, name).options(cluster=size if repeated else None)
     kernel[BLOCKS, 1, 4](numbers, out, 1)
-    assert out.tolist() == expected(0, size, False)
+    rows = expected(0, size, False)
+    assert out[:, CLUSTER_COLUMNS].tolist() == [row[CLUSTER_COLUMNS] for row in rows]
 
 
 @pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "graph"])
