@@ -314,10 +314,10 @@ def test_a_pod_lists_again_a_module_that_was_pruned_while_it_pushed(site, monkey
     site.add("1")
     site.add("2")
     (cached,) = report("download-kernels", "data==1", "--registry", site.url)["modules"]
-    recording = Recording(None, [], {Path(cached["path"]): "1"}, [])
-    publisher = AppPublisher("chat", site.url, [site.key], [], load_settings())
+    recording = Recording(None, Path(), [], {Path(cached["path"]): "1"}, [])
+    publisher = AppPublisher("chat", site.url, [site.key], [], load_settings(), is_whole=True)
     before_first("_add_version", lambda: site.prune(grace=DAY), monkeypatch, publisher)
-    publisher.publish(recording, is_whole=True)
+    publisher.publish(recording)
     site.prune()
     assert site.versions() == ["1", "2"] and site.files() == site.check()
 
