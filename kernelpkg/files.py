@@ -44,6 +44,18 @@ def unique_name() -> str:
     return os.urandom(8).hex()
 
 
+@contextmanager
+def marking(path: Path) -> Iterator[None]:
+    """Keep an empty file at `path` during the block, if one can be made. A kill leaves it there."""
+    with suppress(OSError):
+        path.write_bytes(b"")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
 def share(path: str | Path | int) -> None:
     """Make a path readable by all, whatever the umask. Other users read caches and registries."""
     mode = os.stat(path).st_mode

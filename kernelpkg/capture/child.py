@@ -100,3 +100,8 @@ def _start(command: Command) -> subprocess.Popen[bytes]:
         raise InputError(
             f"cannot run {argv[0]}: {error.strerror}", "check the command after --, and PATH"
         ) from None
+
+
+def is_told_to_stop(seconds: float = 0.02) -> bool:
+    """Wait for SIGINT or SIGTERM, and return True if one came. `run` has blocked all signals."""
+    return bool(signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, seconds))

@@ -1,7 +1,6 @@
 """`kernelpkg record`: run a command, and keep what it compiled, tuned and fetched."""
 
 import os
-import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from kernelpkg import log
 from kernelpkg.capture import keys, secrets
 from kernelpkg.capture.adapter import CacheAdapter
-from kernelpkg.capture.child import Command, Ending
+from kernelpkg.capture.child import Command, Ending, is_told_to_stop
 from kernelpkg.capture.entries import by_entry, relocated
 from kernelpkg.capture.evidence import Evidence, gather
 from kernelpkg.capture.folder import Folder, walk
@@ -31,8 +30,6 @@ from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.manifest import FILE_NAME, Manifest
 from kernelpkg.runtime import asked, journal
 from kernelpkg.settings import Settings
-
-_STOPPING = {signal.SIGINT, signal.SIGTERM}
 
 
 class Output(NamedTuple):
@@ -62,10 +59,10 @@ def record(
             log.warn(f"the command failed, so the recording in {output.folder} is left as it was")
             return Recording(ending, output.folder, [], {}, [])
         evidence = gather(session, watcher.sightings)
-        while signal.sigtimedwait(_STOPPING, 0):  # those were meant for the command
+        while is_told_to_stop(0):  # those were meant for the command
             pass
         libraries = Libraries(asked.read(session.work, settings))
-        pause = (lambda: True) if ending.failed else _is_stopped
+        pause = (lambda: True) if ending.failed else is_told_to_stop
         result = write_recording(
             ending, command, output, session, evidence, watcher, settings, libraries, pause
         )
@@ -215,11 +212,6 @@ class _Writer:
         self._result.errors.append(
             KernelpkgError(f"cannot record {what}: {error.message}", error.hint)
         )
-
-
-def _is_stopped() -> bool:
-    """Wait a moment for a signal to stop. Since the command started, all signals are blocked."""
-    return bool(signal.sigtimedwait(_STOPPING, 0.02))
 
 
 def _captured(folders: Sequence[Folder], used: set[str]) -> dict[str, Path]:

@@ -1,6 +1,5 @@
 """`run --push`: add what a start had to compile or tune to its APP."""
 
-import signal
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.capture.adapter import CacheAdapter
+from kernelpkg.capture.child import is_told_to_stop
 from kernelpkg.capture.start import Start
 from kernelpkg.capture.verdict import Report
 from kernelpkg.errors import KernelpkgError
@@ -59,7 +59,7 @@ class Pusher:
         except RuntimeError as error:  # at the limit of processes
             self._fail(error)
         while thread.is_alive():
-            if signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, 0.02):
+            if is_told_to_stop():
                 self._fail(KernelpkgError("it was stopped by a signal"))
                 return
 

@@ -15,8 +15,7 @@ A journal is a folder that they share with `record` or `run`. None of them needs
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -25,6 +24,7 @@ from kernelpkg.cache.entry import Entry
 from kernelpkg.files import (
     list_folder,
     make_folder,
+    marking,
     read_bounded,
     unique_name,
     write_atomically,
@@ -99,21 +99,13 @@ def note(settings: Settings, event: Event) -> None:
             log.warn(f"cannot note {event.name} in {settings.journal}: {error.strerror}")
 
 
-@contextmanager
-def waiting(settings: Settings) -> Iterator[None]:
+def waiting(settings: Settings) -> AbstractContextManager[None]:
     """Show in the journal, if there is one, that this process is waiting for a module."""
     if not settings.journal:
-        yield
-        return
-    mark = settings.journal / "waiting" / f"{os.getpid()}-{unique_name()}"
+        return nullcontext()
     with suppress(OSError):
-        mark.parent.mkdir(exist_ok=True)
-        mark.touch()
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            mark.unlink()
+        (settings.journal / "waiting").mkdir(exist_ok=True)
+    return marking(settings.journal / "waiting" / f"{os.getpid()}-{unique_name()}")
 
 
 def is_waiting(journal: Path) -> bool:

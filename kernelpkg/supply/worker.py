@@ -7,15 +7,15 @@ so a long compile holds up no download. If a registry is silent, the build start
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from kernelpkg.cache import heartbeat
 from kernelpkg.cache.scratch import sweep
 from kernelpkg.errors import KernelpkgError, MissError, RegistryError
-from kernelpkg.files import list_folder, unique_name
+from kernelpkg.files import list_folder, marking, unique_name
 from kernelpkg.host import facts
 from kernelpkg.runtime.queue import Queue, remove_abandoned
 from kernelpkg.runtime.request import Request, read_request
@@ -165,17 +165,9 @@ def _fits(status: ModuleStatus, request: Request) -> bool:
     return bool(status.bundle and not request.original.sources.differences(status.bundle.inputs))
 
 
-@contextmanager
-def _serving(request: Path) -> Iterator[None]:
+def _serving(request: Path) -> AbstractContextManager[None]:
     """Keep a mark in a request's folder during the block. A worker that dies leaves it there."""
-    mark = request / f"{_MARK}{unique_name()}"
-    with suppress(OSError):
-        mark.write_bytes(b"")
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            mark.unlink()
+    return marking(request / f"{_MARK}{unique_name()}")
 
 
 def _explained(error: Exception) -> KernelpkgError:
