@@ -130,28 +130,18 @@ def _all_gpus() -> list[Gpu]:
 def _slots() -> tuple[Gpu | str, ...]:
     """Return each GPU that NVML counts, or its fault. One that fell off the bus still counts."""
     if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu"))):
-        return ()  # no driver, so skip the slow import
-    import pynvml
+        return ()  # no driver
+    from kernelpkg.host import nvml  # brings ctypes
 
+    found: list[Gpu | str] = []
     try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
+        with nvml.started() as library:
+            driver = library.driver()
+            for index in range(library.count()):
+                try:
+                    found.append(Gpu(*library.gpu(index), *driver))
+                except nvml.NvmlError as error:
+                    found.append(f"GPU {index}: {error}")
+    except nvml.NvmlError as error:
         _nvml_failures.append(str(error))
-        return ()
-    try:
-        driver = pynvml.nvmlSystemGetDriverVersion()
-        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-        found: list[Gpu | str] = []
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            try:
-                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
-                arch = Arch(*pynvml.nvmlDeviceGetCudaComputeCapability(handle))
-                found.append(Gpu(name, arch, uuid, driver, Cuda(cuda // 1000, cuda % 1000 // 10)))
-            except pynvml.NVMLError as error:
-                found.append(f"GPU {index}: {error}")
-        return tuple(found)
-    except pynvml.NVMLError as error:
-        raise HostError(f"the NVIDIA driver cannot describe a GPU: {error}", _DECLARE) from None
-    finally:
-        pynvml.nvmlShutdown()
+    return tuple(found)
