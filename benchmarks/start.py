@@ -18,6 +18,7 @@ IMPORTS = {
     "import kernels": "import kernels",
     "import kernelpkg": "import kernelpkg",
     "import kernelpkg and a hit": "import kernelpkg; assert kernelpkg.get('topk').ready",
+    "its standard modules alone": "import hashlib, json, pathlib, tomllib, typing",
 }
 MISS = TIMED.format("import kernelpkg", "assert kernelpkg.get('topk').state == 'pending'")
 PROBE = TIMED.format("from kernelpkg.host import probe", "gpus = probe.visible_gpus()")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,8 +76,9 @@ def config_file(environ: Mapping[str, str] = os.environ) -> Path | None:
     """Find the settings file. It names trusted keys, so the current folder is not searched."""
     if named := environ.get(f"{_PREFIX}CONFIG"):
         return Path(os.path.expanduser(named))
-    kinds = ("user_config_dir", "site_config_dir")
-    paths = (folder / _FILE_NAME for kind in kinds if (folder := _standard_folder(kind)))
+    user = _xdg_folder([os.environ.get("XDG_CONFIG_HOME", "")], "~/.config")
+    site = _xdg_folder(os.environ.get("XDG_CONFIG_DIRS", "").split(":"), "/etc/xdg")
+    paths = (folder / _FILE_NAME for folder in (user, site) if folder)
     return next(filter(os.path.isfile, paths), None)
 
 
@@ -94,7 +95,7 @@ def misspelt_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 
 def default_cache() -> Path | None:
-    return _standard_folder("user_cache_dir")
+    return _xdg_folder([os.environ.get("XDG_CACHE_HOME", "")], "~/.cache")
 
 
 def read_table(path: Path) -> user_toml.Table:
@@ -106,15 +107,13 @@ def read_table(path: Path) -> user_toml.Table:
         raise InputError(f"{path}: {error.message}", error.hint) from None
 
 
-def _standard_folder(kind: str) -> Path | None:
-    """Return one of platformdirs' folders, or None if it needs a home that this user lacks."""
-    import platformdirs  # slow to import, and not needed where variables name the folders
+def _xdg_folder(named: Iterable[str], default: str) -> Path | None:
+    """Return kernelpkg's folder in the first absolute one, or None for a user with no home.
 
-    try:
-        folder = Path(getattr(platformdirs, kind)("kernelpkg"))
-    except (KeyError, RuntimeError, OSError):
-        return None
-    return folder if folder.is_absolute() else None
+    Every hit asks, and platformdirs would add a sixth to its time.
+    """
+    folder = next(filter(os.path.isabs, (*named, os.path.expanduser(default))), None)
+    return Path(folder, "kernelpkg") if folder else None
 
 
 def _read_file(environ: Mapping[str, str]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import weakref
 from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
@@ -63,6 +62,8 @@ class _UntilReplaced:
     """Empty until the default process group is replaced, perhaps by a larger one."""
 
     def __init__(self, world: Any) -> None:
+        import weakref  # torch has imported it, and a hit need not
+
         self._world = world
         self._group = weakref.ref(world.default_pg)
 

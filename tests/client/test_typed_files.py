@@ -8,7 +8,7 @@ import pytest
 from kernelpkg.errors import InputError
 from kernelpkg.host.probe import visible_indices
 from kernelpkg.model.arch import Arch, Cuda
-from kernelpkg.settings import load_settings
+from kernelpkg.settings import default_cache, load_settings
 from kernelpkg.sources.local import load_sources
 from tests.support.program import edit
 
@@ -100,6 +100,19 @@ def test_settings_are_never_taken_from_the_current_folder(tmp_path, monkeypatch)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     settings = load_settings({})
     assert (settings.allow_unsigned, settings.offline) == (False, True)
+
+
+def test_the_standard_folders_follow_xdg_which_ignores_relative_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", "near")
+    monkeypatch.setenv("XDG_CONFIG_DIRS", f"near::{tmp_path}/site:/other")
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    assert default_cache() == tmp_path / ".cache/kernelpkg"
+    for written, read in (("near", None), ("site", "site"), (".config", ".config")):
+        (tmp_path / written / "kernelpkg").mkdir(parents=True)
+        (tmp_path / written / "kernelpkg/kernelpkg.toml").write_text(f'gpu = "{written}"')
+        assert load_settings({}).gpu == read
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def arm_python(layer):
     wheels = packages.installed(
         f"aarch64/{ffi}",
         *("--platform=manylinux_2_28_aarch64", "--python-version=3.11", "--only-binary=:all:"),
-        *(f"apache-tvm-ffi=={ffi}", "packaging", "platformdirs", "webencodings"),
+        *(f"apache-tvm-ffi=={ffi}", "packaging", "webencodings"),
     )
     (sysroot,) = layer.glob("toolchains/aarch64/gxx-*/aarch64-*/sysroot")
     (cuda,) = layer.glob("toolchains/aarch64/cuda-*")
