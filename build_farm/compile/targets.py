@@ -35,13 +35,9 @@ def arch_for(manifest: Manifest, gpu: Arch) -> Arch:
     if gpu.suffix or manifest.generated:
         return gpu
     for archs in (named_archs(manifest.flags), manifest.archs):
-        fitting = [
-            arch
-            for arch in archs
-            if arch.runs_on(gpu) and (arch.capability == gpu.capability or arch.suffix == "f")
-        ]
-        if fitting:
-            return min(fitting, key=lambda arch: arch.preference)
+        own = (arch for arch in archs if arch.capability == gpu.capability or arch.suffix == "f")
+        if best := gpu.best_of(own):
+            return best
     return gpu
 
 
@@ -67,8 +63,8 @@ def resolve_arch(manifest: Manifest, asked: Arch) -> Arch:
     if manifest.kind == "library" and not arch.suffix:
         for named in filter(None, map(named_archs, lists)):
             runnable = [other for other in named if other.runs_on(asked)]
-            if runnable and not any(_covers(other, arch) for other in runnable):
-                arch = asked._replace(suffix=min(runnable, key=lambda a: a.preference).suffix)
+            if (best := asked.best_of(runnable)) and not any(_covers(a, arch) for a in runnable):
+                arch = asked._replace(suffix=best.suffix)
     for named in filter(None, map(named_archs, lists)):
         agrees = any(_covers(other, arch) for other in named)
         if not agrees or (manifest.kind == "cubin" and arch not in named):
@@ -82,16 +78,15 @@ def resolve_arch(manifest: Manifest, asked: Arch) -> Arch:
 
 def best_listed_arch(manifest: Manifest, asked: Arch) -> Arch:
     """Return the best of the manifest's `archs` for `asked`. Raise if none fits."""
-    fitting = [a for a in manifest.archs if (a == asked if asked.suffix else a.runs_on(asked))]
-    if not fitting and manifest.any_arch:  # a tool that asks for 9.0a asks for 10.0a too
+    if best := asked.best_of(a for a in manifest.archs if a == asked or not asked.suffix):
+        return best
+    if manifest.any_arch:  # a tool that asks for 9.0a asks for 10.0a too
         is_specific = all(a.suffix for a in manifest.archs) and asked.capability >= (9, 0)
         return asked._replace(suffix=asked.suffix or "a") if is_specific else asked
-    if not fitting:
-        raise UnsupportedArchError(
-            f"it is written for {', '.join(map(str, manifest.archs))}, not {asked}",
-            "ask for one of those, or record it again for this GPU",
-        )
-    return min(fitting, key=lambda arch: arch.preference)
+    raise UnsupportedArchError(
+        f"it is written for {', '.join(map(str, manifest.archs))}, not {asked}",
+        "ask for one of those, or record it again for this GPU",
+    )
 
 
 def with_arch(flags: Sequence[str], arch: Arch) -> tuple[str, ...]:

@@ -142,8 +142,7 @@ def _arch_of(module: Asked) -> Arch:
     """Return the arch that was used or, with no bundle, the manifest's best for that GPU."""
     if module.entry and module.entry.bundle.target.arch:
         return module.entry.bundle.target.arch
-    fitting = (arch for arch in module.sources.manifest.archs if arch.runs_on(module.arch))
-    return min(fitting, key=lambda arch: arch.preference, default=module.arch)
+    return module.arch.best_of(module.sources.manifest.archs) or module.arch
 
 
 def _portable(manifest: Manifest, roots: refs.Roots) -> Manifest:

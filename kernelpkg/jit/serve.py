@@ -45,8 +45,7 @@ def leave_to_tool(adapter: JitAdapter, name: str, why: NotCovered) -> None:
 
 def narrowed(sources: Sources, gpu: Arch) -> Sources | None:
     """Return `sources` with only its best arch for `gpu`, or None. The recipe key is unchanged."""
-    runnable = [arch for arch in sources.manifest.archs if arch.runs_on(gpu)]
-    best = min(runnable, key=lambda arch: arch.preference, default=None)
+    best = gpu.best_of(sources.manifest.archs)
     return sources._replace(manifest=sources.manifest._replace(archs=(best,))) if best else None
 
 

@@ -37,6 +37,11 @@ class Arch(NamedTuple):
         """Return a sort key, best first: the nearest minor, and then a, f, no suffix."""
         return -self.minor, ("a", "f", "").index(self.suffix)
 
+    def best_of(self, archs: Iterable["Arch"]) -> "Arch | None":
+        """Return the best of `archs` that runs on this GPU, or None."""
+        runnable = (arch for arch in archs if arch.runs_on(self))
+        return min(runnable, key=lambda arch: arch.preference, default=None)
+
 
 class Cuda(NamedTuple):
     """A CUDA release. The patch level never decides what runs, so it is not kept."""

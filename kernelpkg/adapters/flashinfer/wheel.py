@@ -109,8 +109,8 @@ def _hosts(settings: Settings) -> list[Host]:
 
 
 def _best_for(gpu: Arch, held: list[Prebuilt]) -> Prebuilt | None:
-    runnable = {arch: each for each in held for arch in _archs(each, gpu) if arch.runs_on(gpu)}
-    return runnable[min(runnable, key=lambda arch: arch.preference)] if runnable else None
+    by_arch = {arch: each for each in held for arch in _archs(each, gpu)}
+    return by_arch[best] if (best := gpu.best_of(by_arch)) else None
 
 
 def _archs(library: Prebuilt, gpu: Arch) -> set[Arch]:
