@@ -1,7 +1,8 @@
 """Top-k in torch, with the kernel's order: NaN first, the zeros equal, ties to the lower column.
 
 `torch.topk` leaves ties open, so it needs keys that have none; on a GPU a stable sort is faster
-than that. Either way, long rows are first narrowed as the kernel narrows them.
+than that. Either way, long rows are first narrowed as the kernel narrows them. That takes some
+twenty launches, so torch's own selection is used instead where its order is known.
 """
 
 import math
@@ -13,12 +14,20 @@ from kernelpkg.ops.tensors import FORMAT_NAMES
 
 SORTED_WHOLE = 4096  # rows up to this long are simply sorted
 SHORTEST_SEGMENT = 4
+LONG_SEGMENT, MANY_NUMBERS = 32, 2**25  # with both, narrowing is faster than `torch.topk`
+# In these releases, an unsorted `topk` on an NVIDIA GPU takes equal numbers in the order of their
+# columns. torch does not promise that, so read its source and run the GPU tests before adding one.
+KEEPS_COLUMN_ORDER = bool(torch.version.cuda) and torch.__version__ < "2.12"
 
 
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     columns = x.shape[-1]
     segment = math.isqrt(columns // max(k, 1))
-    if columns <= SORTED_WHOLE or segment < SHORTEST_SEGMENT:
+    is_large = segment >= LONG_SEGMENT and x.numel() >= MANY_NUMBERS
+    if columns > SORTED_WHOLE and not is_large and _has_known_order(x):
+        values, chosen = (x + 0).topk(k, sorted=False)  # the sum has one zero and one NaN
+        indices = chosen.gather(-1, values.sort(dim=-1, descending=True, stable=True).indices)
+    elif columns <= SORTED_WHOLE or segment < SHORTEST_SEGMENT:
         indices = best_columns(x, k)
     else:
         candidates = _candidates(x, k, segment)
@@ -36,6 +45,10 @@ def best_columns(x: Tensor, k: int) -> Tensor:
     ordered = torch.where(bits < 0, -(2**31) - bits, bits)
     earlier_first = torch.arange(x.shape[-1], 0, -1, device=x.device)
     return earlier_first.add(ordered, alpha=2**32).topk(k).indices
+
+
+def _has_known_order(x: Tensor) -> bool:
+    return KEEPS_COLUMN_ORDER and x.is_cuda and x.dtype in FORMAT_NAMES
 
 
 def _candidates(x: Tensor, k: int, segment: int) -> Tensor:
