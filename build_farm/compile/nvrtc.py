@@ -1,5 +1,6 @@
 """Compile a cubin with NVRTC, which needs no toolkit and no g++."""
 
+import codecs
 import os
 import re
 import shlex
@@ -83,7 +84,7 @@ class Compile(NamedTuple):
     def run(self, task_dir: TaskDir) -> Code:
         def write(path: Path, content: bytes) -> str:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            path.write_bytes(content.removeprefix(codecs.BOM_UTF8))  # which NVRTC cannot read
             os.utime(path, (0, 0))
             return str(path)
 

@@ -3,13 +3,19 @@
 #ifndef KERNELPKG_NVRTC_PRELUDE
 #define KERNELPKG_NVRTC_PRELUDE
 
-#define KERNELPKG_INTEGERS                                              \
-  typedef signed char int8_t;    typedef unsigned char uint8_t;         \
-  typedef short int16_t;         typedef unsigned short uint16_t;       \
-  typedef int int32_t;           typedef unsigned int uint32_t;         \
-  typedef long int64_t;          typedef unsigned long uint64_t;        \
-  typedef long intptr_t;         typedef unsigned long uintptr_t;       \
-  typedef long ptrdiff_t;        typedef unsigned long size_t;
+// Under NVRTC, libcu++ and <cuda_pipeline.h> declare int64_t themselves, as a long long. A unit
+// that fails for that reason is compiled again with their choice.
+#ifndef KERNELPKG_INT64
+#define KERNELPKG_INT64 long
+#endif
+
+#define KERNELPKG_INTEGERS                                                          \
+  typedef signed char int8_t;        typedef unsigned char uint8_t;                 \
+  typedef short int16_t;             typedef unsigned short uint16_t;               \
+  typedef int int32_t;               typedef unsigned int uint32_t;                 \
+  typedef KERNELPKG_INT64 int64_t;   typedef unsigned KERNELPKG_INT64 uint64_t;     \
+  typedef KERNELPKG_INT64 intptr_t;  typedef unsigned KERNELPKG_INT64 uintptr_t;    \
+  typedef long ptrdiff_t;            typedef unsigned long size_t;
 KERNELPKG_INTEGERS
 namespace std { KERNELPKG_INTEGERS }
 #undef KERNELPKG_INTEGERS
@@ -28,9 +34,9 @@ namespace std { KERNELPKG_INTEGERS }
 #define INT64_MAX 9223372036854775807L
 #define UINT64_MAX 18446744073709551615UL
 #define SIZE_MAX UINT64_MAX
-#define INT_MIN INT32_MIN
-#define INT_MAX INT32_MAX
-#define UINT_MAX UINT32_MAX
+#define INT_MIN (-2147483647 - 1)  // not by the names above, which libcu++ defines by these
+#define INT_MAX 2147483647
+#define UINT_MAX 4294967295U
 #define LLONG_MIN (-9223372036854775807LL - 1)
 #define LLONG_MAX 9223372036854775807LL
 #define ULLONG_MAX 18446744073709551615ULL

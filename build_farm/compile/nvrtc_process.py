@@ -72,6 +72,9 @@ def main(library: str, *options: str) -> int:
     with open("unit", "rb") as unit, open("functions", "rb") as lines:
         source, functions = os.fsdecode(unit.read()), tuple(lines.read().splitlines())
     program, log = compile_text(nvrtc, source, list(options), functions)
+    if program is None and b'int64_t" (declared at' in log:  # see nvrtc_prelude.h
+        again = [*options, "-DKERNELPKG_INT64=long long", "--diag-suppress=47"]  # redefined macros
+        program, log = compile_text(nvrtc, source, again, functions)
     sys.stdout.buffer.write(log)
     if program is None:
         return 1

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.farm.kit import SLIM, build_one, real
 from tests.support.program import REPO, environment
 
 EXAMPLE = REPO / "examples/tilecopy"
@@ -36,6 +37,12 @@ def test_the_job_makes_a_wheel_that_needs_no_build(project):
     said = [shell(step["run"], project, step.get("env")) for step in scripts]
     assert " passed" in said[-1]
     assert len([*project.glob("installed/tilecopy/transpose/module.bundles/*/*.cubin")]) == 2
+
+
+@pytest.mark.slow
+def test_it_builds_where_there_is_only_nvrtc(project):
+    real("nvrtc")
+    build_one(project / "tilecopy/transpose", "--arch=9.0", env=SLIM)
 
 
 @pytest.mark.gpu
