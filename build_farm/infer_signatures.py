@@ -1,15 +1,17 @@
 """Compile sources to learn their module's kind and its kernels, for `kernelpkg init`."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from build_farm.cell_build import BuildContext, CellBuild
 from build_farm.compile.declarations import declare
 from build_farm.compile.functions import blamed_kernel
-from build_farm.compile.mangling import demangle, with_cast
+from build_farm.compile.mangling import demangle, is_mangled, spelled_out, with_cast
 from build_farm.compile.signatures import Compiled, Kernels
 from build_farm.plan import guess
 from build_farm.plan.cell import Cell
@@ -23,6 +25,16 @@ from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.signature import Param, Signature, check_function
 
 _OF_THE_TOOLKIT = ("cub::", "thrust::", "cuda::")
+
+
+class _Kernel(NamedTuple):
+    source: str
+    symbol: str
+    function: str  # as its manifest has it: empty if the symbol is its name
+    signature: Signature | str  # or the reason why it has none
+
+    def with_cast(self) -> "_Kernel":
+        return self._replace(function=with_cast(self.symbol))
 
 
 def infer_manifest(draft: Manifest, cell_of: Callable[[Manifest], Cell], cache: Cache) -> Manifest:
@@ -50,7 +62,7 @@ def infer_manifest(draft: Manifest, cell_of: Callable[[Manifest], Cell], cache: 
     own = (ref for ref in read if refs.split(ref)[0] == refs.OWN and not ref.startswith("../"))
     text = guess.code_of("\n".join(_text(cell, ref) for ref in own))
     _warn_of_templates(text, found)
-    manifest = _confirmed(_with_kernels(draft, found, text), found, cell_of, cache)
+    manifest = _confirmed(draft, _kernels(draft, found, text), cell_of, cache)
     if not manifest.kernels:
         raise BuildError(
             f"{draft.sources[0]} has no kernel that can be launched",
@@ -75,69 +87,95 @@ def _with_host_code(
     return manifest
 
 
-def _with_kernels(draft: Manifest, found: dict[str, Kernels], text: str) -> Manifest:
-    """Return `draft` with each compiled kernel whose parameters a manifest can declare."""
-    compiled = {symbol: kernel for kernels in found.values() for symbol, kernel in kernels.items()}
-    homes = {symbol: source for source, kernels in found.items() for symbol in kernels}
-    plain = {symbol for symbol in compiled if not symbol.startswith("_Z")}
-    unnamed = (s for s in sorted(compiled.keys() - plain) if not compiled[s].names)
-    cxx = {s: f for s in unnamed if not (f := demangle(s)[0] or s).startswith(_OF_THE_TOOLKIT)}
-    names = guess.kernel_names(cxx, [*plain, *draft.functions])
-    uses = Counter([*plain, *cxx.values()])
-    kernels, functions, sources = {}, dict(draft.functions), dict(draft.function_sources)
-    for name in draft.functions.keys() - {n for kernel in compiled.values() for n in kernel.names}:
-        raise InputError(f"{functions[name]} is not a kernel", "name a __global__ function")
-    for symbol, kernel in compiled.items():
-        is_known = symbol in plain or symbol in names
-        for name in kernel.names or [names.get(symbol, symbol)] * is_known:
-            if isinstance(signature := _signature(symbol, kernel, text), str):
-                _leave_out(functions.get(name) or cxx.get(symbol, name), signature)
-                continue
-            kernels[name] = signature
-            if symbol in cxx:
-                functions[name] = cxx[symbol] if uses[cxx[symbol]] == 1 else with_cast(symbol)
-                sources |= {name: homes[symbol]} if len(found) > 1 else {}
-    manifest = draft._replace(kernels=kernels, functions=functions, function_sources=sources)
-    return _only(manifest, sorted(kernels))
+def _kernels(draft: Manifest, found: dict[str, Kernels], text: str) -> dict[str, _Kernel]:
+    """Return each compiled kernel whose parameters a manifest can declare, under a name."""
+    named: dict[str, _Kernel] = {}
+    unnamed = []
+    for source, compiled in found.items():
+        for symbol, kernel in sorted(compiled.items()):
+            function = demangle(symbol)[0]
+            item = _Kernel(source, symbol, function, _signature(function, kernel, text))
+            named |= {name: item._replace(function=draft.functions[name]) for name in kernel.names}
+            if not (kernel.names or _is_the_toolkits(function, text)):
+                unnamed.append(item)
+    for name in draft.functions.keys() - named.keys():
+        raise InputError(f"{draft.functions[name]} is not a kernel", "name a __global__ function")
+    symbols = Counter(symbol for compiled in found.values() for symbol in compiled)
+    cxx = {}
+    for item in unnamed:
+        is_free = symbols[item.symbol] == 1 and item.symbol not in named
+        if is_free and item.symbol.isidentifier() and not is_mangled(item.symbol):
+            named[item.symbol] = item._replace(function="")
+        else:
+            cxx[item] = item.function
+    uses = Counter((source, demangle(s)[0]) for source, compiled in found.items() for s in compiled)
+    for item, name in guess.kernel_names(cxx, named).items():
+        named[name] = item.with_cast() if uses[item.source, item.function] > 1 else item
+    for item in named.values():
+        if isinstance(item.signature, str):
+            _leave_out(demangle(item.symbol)[0], item.signature)
+    return {name: item for name, item in named.items() if isinstance(item.signature, tuple)}
+
+
+def _is_the_toolkits(function: str, text: str) -> bool:
+    is_own = re.search(rf"\b{re.escape(guess.base_name(function))}\s*\(", text)
+    return function.startswith(_OF_THE_TOOLKIT) and not is_own
 
 
 def _confirmed(
-    manifest: Manifest, found: dict[str, Kernels], cell_of: Callable[[Manifest], Cell], cache: Cache
+    draft: Manifest, kernels: dict[str, _Kernel], cell_of: Callable[[Manifest], Cell], cache: Cache
 ) -> Manifest:
-    """Return `manifest` less the kernels whose C++ names the compiler does not take back."""
-    symbols = {demangle(symbol)[0]: symbol for kernels in found.values() for symbol in kernels}
-    while manifest.functions:
-        try:
-            for name, function in manifest.functions.items():
-                check_function(name, function)
-            _compile(cell_of(manifest), cache)
-            break
-        except (BuildError, InputError) as error:
-            if (blamed := blamed_kernel(error.message)) not in manifest.functions:
-                raise
-        if (function := manifest.functions[blamed]) in symbols:
-            functions = {**manifest.functions, blamed: with_cast(symbols[function])}
-            manifest = manifest._replace(functions=functions)
-        else:
-            _leave_out(function, "it cannot be named at the end of its source")
-            manifest = _only(manifest, [name for name in manifest.kernels if name != blamed])
+    """Return `draft` with those of `kernels` whose C++ names lead the compiler back to them."""
+    kernels = dict(kernels)
+    while misnamed := _misnamed(manifest := _declaring(draft, kernels), kernels, cell_of, cache):
+        for name in misnamed:
+            if (item := kernels.pop(name)) != item.with_cast():
+                kernels[name] = item.with_cast()
+            else:
+                reason = "its symbol gives no name that C++ accepts; give one with --kernel"
+                _leave_out(demangle(item.symbol)[0], reason)
     return manifest
 
 
-def _only(manifest: Manifest, names: list[str]) -> Manifest:
-    return manifest._replace(
-        kernels={name: manifest.kernels[name] for name in names},
-        functions={n: text for n, text in manifest.functions.items() if n in names},
-        function_sources={n: ref for n, ref in manifest.function_sources.items() if n in names},
+def _misnamed(
+    manifest: Manifest,
+    kernels: dict[str, _Kernel],
+    cell_of: Callable[[Manifest], Cell],
+    cache: Cache,
+) -> list[str]:
+    """Return some kernels whose functions do not compile, or else all that mean another kernel."""
+    try:
+        for name, function in manifest.functions.items():
+            check_function(name, function)
+        found = _compile(cell_of(manifest), cache) if manifest.functions else {}
+    except (BuildError, InputError) as error:
+        if (blamed := blamed_kernel(error.message)) not in manifest.functions:
+            raise
+        return [blamed]
+    meant = {n: s for compiled in found.values() for s, k in compiled.items() for n in k.names}
+    return [
+        name  # a symbol in an anonymous namespace has a hash, which `spelled_out` leaves out
+        for name in manifest.functions
+        if spelled_out(meant.get(name, "")) != spelled_out(kernels[name].symbol)
+    ]
+
+
+def _declaring(draft: Manifest, kernels: dict[str, _Kernel]) -> Manifest:
+    items = sorted(kernels.items())
+    cxx = {name: item for name, item in items if item.function}
+    return draft._replace(
+        kernels={name: item.signature for name, item in items if isinstance(item.signature, tuple)},
+        functions={name: item.function for name, item in cxx.items()},
+        function_sources={name: item.source for name, item in cxx.items() if draft.sources[1:]},
     )
 
 
-def _signature(symbol: str, kernel: Compiled, text: str) -> Signature | str:
+def _signature(function: str, kernel: Compiled, text: str) -> Signature | str:
     """Return a kernel's signature, or else the reason why it has none."""
     if kernel.types is None:
         return "the compiler did not describe its parameters"
-    function = guess.base_name(demangle(symbol)[0]) if symbol.startswith("_Z") else symbol
-    names = zip(kernel.types, guess.parameter_names(text, function, len(kernel.types)), strict=True)
+    written = guess.parameter_names(text, guess.base_name(function), len(kernel.types))
+    names = zip(kernel.types, written, strict=True)
     declared = list(declare([item._replace(name=item.name or name) for item, name in names]))
     reason = next((item for item in declared if isinstance(item, str)), None)
     return reason or tuple(item for item in declared if isinstance(item, Param))

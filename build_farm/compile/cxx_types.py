@@ -25,7 +25,7 @@ _BOOLEAN = 2
 _POINTER_TO = "kernelpkg_pointer_to_"
 ENUM = "enum "  # how an enum's spelling starts
 ANYTHING = "anything"  # what a void* or a char* points to
-# Structs of CUDA, CUTLASS and torch that hold a value as integers, with the value's type and size.
+# Structs of CUDA, CUTLASS and torch that hold a value as unsigned bits, with its type and size.
 _WRAPPERS = {
     r"__half(_raw)?|half_t|Half": ("f16", 2),
     r"__nv_bfloat16(_raw)?|bfloat16_t|BFloat16": ("bf16", 2),
@@ -37,7 +37,7 @@ _WRAPPERS = {
     r"CUtensorMap(_st)?": ("tensor_map", 128),
     r"__nv_fp\d\w+|float_u?e\dm\d\w+|Float\d_e\w+": ("other", 1),
 }
-_PACKED_ARRAY = re.compile(r"Array<(?:\w+::)*([^,]+),.*(?:false|\(bool\)0) ?>")  # CUTLASS's
+_PACKED_ARRAY = re.compile(r"Array<(?:\w+::)*(.+),[^,]+, ?(?:false|\(bool\)0) ?>")  # CUTLASS's
 
 
 class CxxType(NamedTuple):
@@ -94,11 +94,10 @@ def pointers_to(symbols: Iterable[str]) -> str:
     A kernel's own description lacks a large or a __grid_constant__ parameter that it does not use.
     That of a pointer to it has them all, but not their names.
     """
-    names = {symbol: with_cast(symbol) if symbol.startswith("_Z") else symbol for symbol in symbols}
     return "".join(
         f"\n__attribute__((device)) decltype(+{name}) {_POINTER_TO}{symbol} = 0;\n"
-        for symbol, name in names.items()
-        if name and "{" not in name  # a lambda has no name
+        for symbol in symbols
+        if "{" not in (name := with_cast(symbol))  # a lambda has no name
     )
 
 
@@ -122,6 +121,8 @@ class _Types:
             name="" if is_base else name,
             offset=offset_in(given.get(_OFFSET, 0)),
         )
+        if name.startswith("__vptr"):  # only the GPU knows its value
+            return CxxType("other", found.size, "virtual functions", name=name, offset=found.offset)
         if _BITS not in given:
             return found
         from_the_top = (found.offset + found.size) * 8 - given.get(_BIT_OFFSET, 0) - given[_BITS]
@@ -157,7 +158,10 @@ class _Types:
                 found = _array(found, bounds.get(_COUNT, bounds.get(_LAST, -1) + 1))
             return found
         if entry.tag in (*_STRUCTS, _UNION):
-            return _wrapper(name, size) or self._struct(entry, follows)
+            found = self._struct(entry, follows)
+            # No namespace is recorded, so its members must tell a wrapper from a namesake.
+            holds_bits = all(kind[0] == "u" or kind == "struct" for kind in _kinds_in(found))
+            return (holds_bits and _wrapper(name, size)) or found
         return CxxType("other", size, name or "unknown type")
 
     def _struct(self, entry: Entry, follows: bool) -> CxxType:
@@ -206,7 +210,7 @@ def _array(element: CxxType, count: int) -> CxxType:
 
 def _pointer(pointee: CxxType) -> CxxType:
     kinds = _kinds_in(pointee)
-    if pointee.spelling in ("void", "char", f"{ENUM}byte"):
+    if pointee.spelling in ("void", "char"):
         points_to = ANYTHING
     else:
         points_to = min(kinds) if len(kinds) == 1 and kinds <= DTYPES.keys() else ""

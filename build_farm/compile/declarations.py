@@ -79,6 +79,15 @@ def _misnamed(
     return None
 
 
+def swapped(declared: Sequence[Param], compiled: Sequence[CxxType]) -> str:
+    """Return a difference if parameters have the source's names in another order, or else ""."""
+    own, theirs = [param.name for param in declared], [item.name for item in compiled]
+    for name, right in zip(own, theirs, strict=False):
+        if name != right and name in theirs and right in own and theirs.count(right) == 1:
+            return f"{name} in the place of {right}"
+    return ""
+
+
 def declare(compiled: Sequence[CxxType]) -> Iterator[Param | str]:
     """Yield each parameter as a manifest declares it, or else the reason why it cannot."""
     names = _unique(item.name for item in compiled)

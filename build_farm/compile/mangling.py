@@ -4,21 +4,33 @@ import ctypes
 from itertools import pairwise
 
 
-def demangle(symbol: str) -> tuple[str, list[str]]:
-    """Return a kernel's name and its parameters' types, or ("", []) if they cannot be read."""
+def is_mangled(symbol: str) -> bool:
+    return symbol.startswith("_Z")
+
+
+def spelled_out(symbol: str) -> str:
+    """Return all that a symbol says, in C++. One that cannot be read stays as it is."""
     try:
         function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     except OSError:
-        return "", []
+        return symbol
     function.restype = ctypes.c_char_p
-    text = (function(symbol.encode(), None, None, None) or b"").decode()
-    text = text.replace("(anonymous namespace)::", "")
-    depth, ends = 0, [len(text) - 1]
+    text = function(symbol.encode(), None, None, None) if is_mangled(symbol) else None
+    return text.decode() if text else symbol
+
+
+def demangle(symbol: str) -> tuple[str, list[str]]:
+    """Return a kernel's name and its parameters' types. A symbol that hides them gives no types."""
+    text = spelled_out(symbol).replace("(anonymous namespace)::", "")
+    if text == symbol:
+        return symbol, []
+    rounds, angles, ends = 0, 0, [len(text) - 1]
     for at in reversed(range(len(text))):  # from the end, since a template's arguments have ( too
-        depth += (text[at] in ">)") - (text[at] in "<(")
-        if not depth or (text[at] == "," and depth == 1):
+        rounds += (text[at] == ")") - (text[at] == "(")
+        angles += (text[at] == ">") - (text[at] == "<")  # an operator upsets this, but not the name
+        if not rounds or (text[at], rounds, angles) == (",", 1, 0):
             ends.insert(0, at)
-        if not depth:
+        if not rounds:
             break
     types = [text[start + 1 : end].strip() for start, end in pairwise(ends)]
     name = text[: ends[0]]
@@ -30,4 +42,4 @@ def demangle(symbol: str) -> tuple[str, list[str]]:
 def with_cast(symbol: str) -> str:
     """Return a kernel in C++, with the cast that tells it from its overloads, if it can be read."""
     name, types = demangle(symbol)
-    return name and f"static_cast<void (*)({', '.join(types)})>({name})"
+    return name if name == symbol else f"static_cast<void (*)({', '.join(types)})>({name})"

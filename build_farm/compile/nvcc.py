@@ -103,9 +103,8 @@ class Compile(NamedTuple):
             return "".join(path.read_text(errors="replace") for path in paths)
 
         def debug(text: str) -> str:
-            for name in self.texts:
-                with (task_dir.folder / name).open("a") as file:
-                    file.write(text)
+            for name, packed in self.texts.items() if text else ():
+                (task_dir.folder / name).write_bytes(zstandard.decompress(packed) + text.encode())
             ran = all(task_dir.try_again(step, self.needs_types) for step in self.debug_steps)
             return written("*.ptx") if ran else ""
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from build_farm.compile.cxx_types import CxxType, pointers_to, read_types
-from build_farm.compile.declarations import SAME_BITS, declare, difference
-from build_farm.compile.mangling import demangle
+from build_farm.compile.declarations import SAME_BITS, declare, difference, swapped
+from build_farm.compile.mangling import demangle, is_mangled
 from kernelpkg import log
 from kernelpkg.errors import BuildError
 from kernelpkg.model import user_toml
@@ -22,6 +22,7 @@ from kernelpkg.model.codec import Json
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.signature import Param, format_signature
 
+_MOST_RETRIES = 8  # of the front end, for kernels that its first pass does not describe
 _BASIC = {"ptr", "i32", "u32", "i64", "u64", "f32", "f64", "bool"}
 # Compiled types that are ambiguous, with the basic types that each may be.
 _AMBIGUOUS = {
@@ -76,12 +77,10 @@ def read_kernels(
     """Return each kernel in `ptx`. `symbols` has those of the manifest's functions, by name.
 
     `debug(text)` returns the PTX under -G, with `text` added to the source, or "" if that fails.
-    It is called if `is_exact`, or for a struct or a byte, which a basic type may misdescribe.
+    It is called if `is_exact`, or where the PTX and the stubs leave a C kernel's types in doubt.
     """
     entries = _ENTRY.findall(ptx)
     params = {name: list(filter(str.strip, listed.split(","))) for name, listed, _ in entries}
-    is_exact |= any(re.search(r"\.[bus]8 ", listed) for _, listed, _ in entries)
-    types = _types_of(params, debug) if is_exact else {}
     # A stub whose mangled name is a kernel too belongs to a C++ overload, not to the C kernel.
     mangled = set(re.findall(r"__device_stub_(_Z\w+)\(", stubs)) - {name for name, *_ in entries}
     kernels = {}
@@ -92,8 +91,10 @@ def read_kernels(
             if len(cxx) == len(basic):
                 basic = [_cxx_type(c) or known for c, known in zip(cxx, basic, strict=True)]
         names = tuple(own for own, symbol in symbols.items() if symbol == name)
-        kernels[name] = Compiled(basic, types.get(name), names)
-    return kernels
+        kernels[name] = Compiled(basic, None, names)
+        is_exact |= not (is_mangled(name) or _BASIC.issuperset(basic))
+    types = _types_of(params, debug) if is_exact and params else {}
+    return {name: kernel._replace(types=types.get(name)) for name, kernel in kernels.items()}
 
 
 def _types_of(
@@ -108,9 +109,14 @@ def _types_of(
             if name in params and [t.size for t in types] == list(map(_ptx_size, params[name]))
         }
 
-    found = whole(ptx := debug("")) if params else {}
-    if params and ptx and (text := pointers_to(sorted(params.keys() - found.keys()))):
-        return whole(debug(text)) | found
+    found = whole(ptx := debug(""))
+    lacking = [name for name in sorted(params.keys() - found.keys()) if pointers_to([name])]
+    if not (ptx and lacking):
+        return found
+    if (ptx := debug(pointers_to(lacking))) or len(lacking) == 1:
+        return whole(ptx) | found
+    for name in lacking[:_MOST_RETRIES]:  # one that cannot be named has failed them all
+        found = whole(debug(pointers_to([name]))) | found
     return found
 
 
@@ -157,7 +163,8 @@ def _check(name: str, manifest: Manifest, compiled: Compiled) -> None:
     if len(signature) != len(shown):
         problem = f"{len(signature)} parameters, and was compiled with {len(shown)}"
     else:
-        problem = next(filter(None, map(difference, signature, compiled.types or ())), "")
+        types = compiled.types or ()
+        problem = next(filter(None, map(difference, signature, types)), swapped(signature, types))
         if is_basic:
             pairs = zip(signature, compiled.basic_types, strict=True)
             wrong = [f"{p}, and was compiled with {c}" for p, c in pairs if not _fits(p.type, c)]
@@ -184,9 +191,9 @@ def _not_compiled(name: str, function: str | None, symbols: Sequence[str]) -> Bu
             f"the function of {name}, {function}, is no kernel that its source defines",
             "name a __global__ function that has a body",
         )
-    plain = [symbol for symbol in symbols if not symbol.startswith("_Z")]
-    if cxx := next((symbol for symbol in symbols if f"{len(name)}{name}" in symbol), None):
-        hint = f'add function = "{demangle(cxx)[0] or name}" to its table, or make it extern "C"'
+    plain = [symbol for symbol in symbols if not is_mangled(symbol)]
+    if cxx := next((s for s in symbols if is_mangled(s) and f"{len(name)}{name}" in s), None):
+        hint = f'add function = "{demangle(cxx)[0]}" to its table, or make it extern "C"'
     elif close := user_toml.suggest(name, plain):
         hint = close
     else:

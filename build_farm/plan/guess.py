@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from build_farm.compile.unit import HOST_SUFFIXES
 from kernelpkg.model.manifest import Manifest
 
+K = TypeVar("K")
+
 _NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.S)
+_CONDITION = re.compile(r"\s*#\s*(if\s+0\s*$|if|el|endif)")
 _ATTRIBUTE = re.compile(r"\b(?:__\w+__|decltype)\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)")
 _TEMPLATE = re.compile(r"\btemplate\s*<[^;{}]{1,2000}?\b__global__\b[^;{}(]*?(\w+)\s*\(")
 _TYPE_WORDS = re.compile(r"int|long|short|char|(un)?signed|float|double|bool|const|__\w+|\w+_t")
@@ -49,8 +53,17 @@ def with_host_flags(manifest: Manifest) -> Manifest:
 
 
 def code_of(text: str) -> str:
-    """Return a source without its comments and strings."""
-    return _NOT_CODE.sub(" ", text)
+    """Return a source without its comments, its strings and what `#if 0` turns off."""
+    kept, depth = [], 0  # how many conditions deep it is, from the `#if 0`
+    for line in _NOT_CODE.sub(" ", text).split("\n"):
+        word = match[1] if (match := _CONDITION.match(line)) else ""
+        if word.startswith("if"):
+            depth += bool(depth) or word != "if"
+        elif (word == "endif" and depth) or (word == "el" and depth == 1):
+            depth -= 1
+        elif not depth:
+            kept.append(line)
+    return "\n".join(kept)
 
 
 def templates_in(code: str) -> list[str]:
@@ -74,8 +87,8 @@ def base_name(function: str) -> str:
     return function.partition("<")[0].rpartition("::")[2].strip()
 
 
-def kernel_names(functions: Mapping[str, str], taken: Iterable[str]) -> dict[str, str]:
-    """Return a name for each symbol of `functions`: the shortest that tells it from the others."""
+def kernel_names(functions: Mapping[K, str], taken: Iterable[str]) -> dict[K, str]:
+    """Return a name for each of `functions`: the shortest that tells it from the others."""
     choices = {symbol: list(_names_for(function)) for symbol, function in functions.items()}
     names, used = {}, set(taken)
     for symbol, own in choices.items():

@@ -37,6 +37,20 @@ __global__ void plain(double x) {}
 }
 __global__ void twin(int n) {}
 __global__ void twin(float x) {}
+namespace cuda { __global__ void own(int n) {} }
+template <int N> struct Vec { float v[N]; };
+template <int N> __global__ void shifted(Vec<(N >> 1)> v) {}
+template __global__ void shifted<4>(Vec<2>);
+struct Virtual { virtual __device__ void f() {} };
+__global__ void virtuals(Virtual v) {}
+namespace mine {
+struct half_t { short fixed; };
+template <class T, bool Owns> struct Array { T* data; };
+}
+__global__ void namesakes(mine::half_t h, mine::Array<float, false> a) {}
+#if 0
+template <class T> __global__ void dead(T* out) {}
+#endif
 """
 EXPECTED = {
     "by_macro": "out: ptr[f16], value: f16",
@@ -48,6 +62,9 @@ EXPECTED = {
     "gemm_f32_64": "ns::gemm<float, 64> out: ptr[f32]",
     "mine": "ns::pack<int, float> items: i32, items_1: f32",
     "plain": "ns::plain x: f64",
+    "own": "cuda::own n: i32",
+    "shifted_4": "shifted<4> v: {v: f32[2]}",
+    "namesakes": "namesakes h: {fixed: i16}, a: {data: ptr[f32]}",
     "twin_1": "static_cast<void (*)(float)>(twin) x: f32",
     "twin_2": "static_cast<void (*)(int)>(twin) n: i32",
 }
@@ -80,6 +97,7 @@ def test_each_kernel_is_declared_as_it_is_or_left_out(tmp_path, compiler):
     assert summary(manifest) == EXPECTED
     left_out = dict(re.findall(r"the kernel (\w+) is left out: (.*)", said))
     reasons = {"either": "union", "flags": "bit field", "tag": "empty", "unused": "--kernel"}
+    reasons["virtuals"] = "virtual"
     assert left_out.keys() == reasons.keys()
     assert all(word in left_out[name] for name, word in reasons.items())
     assert build_one(tmp_path, env=env)["compiled"] == 0
@@ -119,6 +137,49 @@ def test_several_sources_make_one_module(tmp_path):
     assert summary(manifest) == {"k": "out: ptr[i32]", "ns_k": "ns::k x: f32"}
     assert manifest["kernels"]["ns_k"]["source"] == "more/b.cu"
     build_one(tmp_path)
+
+
+def test_kernels_that_share_a_name_are_told_apart_or_left_out(tmp_path):
+    real("nvrtc")
+    shared = KERNEL + "static __global__ void own(int n) {}\n"
+    shared += "template <class T> __global__ void t(T x) {}\n"
+    files = {
+        "a.cu": shared + 'extern "C" __global__ void mine() {}',
+        "b.cu": shared + "template __global__ void t<int>(int);\n"
+        "namespace q { __global__ void w() {} namespace { __global__ void w() {} } }",
+    }
+    manifest, said = init(tmp_path, files, tmp_path / "b.cu", "--kernel=mine=t<int>", env=SLIM)
+    assert {n: f"{k['source']} {k['function']}" for n, k in manifest["kernels"].items()} == {
+        "k_1": "a.cu k",
+        "k_2": "b.cu k",
+        "own_1": "a.cu own",
+        "own_2": "b.cu own",
+        "mine": "a.cu t<int>",
+        "mine_1": "a.cu mine",
+        "t_i32": "b.cu t<int>",
+        "w_1": "b.cu static_cast<void (*)()>(q::w)",
+    }
+    assert "q::w is left out" in said
+    build_one(tmp_path, env=SLIM)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_cannot_be_described_spoils_no_other(tmp_path):
+    source = """
+    struct Big { float v[100]; };
+    namespace ns { extern "C" __global__ void nameless(const __grid_constant__ Big unused) {} }
+    __global__ void k(const __grid_constant__ Big unused) {}
+    """
+    manifest, _ = init(tmp_path, {"k.cu": source})
+    assert summary(manifest)["k"] == "k unused: {v: f32[100]}"
+
+
+def test_nvrtc_reads_a_source_from_windows_with_both_kinds_of_cstdint(tmp_path):
+    real("nvrtc")
+    source = "\ufeff#include <cstdint>\n#include <cuda/std/cstdint>\n"
+    source += 'extern "C" __global__ void k(int64_t* out) { *out = INT64_MAX - INT_MAX; }\n'
+    manifest, _ = init(tmp_path, {"k.cu": source.replace("\n", "\r\n")}, env=SLIM)
+    assert summary(manifest) == {"k": "out: ptr[i64]"}
 
 
 @pytest.mark.parametrize(
@@ -166,5 +227,13 @@ def test_templates_are_found_behind_their_attributes():
     template <class T>
     __global__ void __cluster_dims__(2, 1, 1) second(T* x);
     __global__ void plain() {}
+    #if 0  // as it was
+    #ifdef A
+    #else
+    #endif
+    template <class T> __global__ void dead();
+    #else
+    template <class T> __global__ void third();
+    #endif
     """
-    assert templates_in(code_of(text)) == ["first", "second"]
+    assert templates_in(code_of(text)) == ["first", "second", "third"]

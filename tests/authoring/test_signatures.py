@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from build_farm.compile.signatures import place_kernels
+from build_farm.compile.cxx_types import CxxType
+from build_farm.compile.signatures import Compiled, place_kernels
 from build_farm.compile.unit_cache import UnitCache
 from kernelpkg import get
 from kernelpkg.cache.layers import Cache
@@ -180,6 +181,26 @@ def test_a_small_struct_that_is_declared_as_a_number_builds_with_a_warning(tmp_p
         tmp_path / "m", {"k.cu": source}, kernels={"k": {"params": "s: i32, c: bool"}}
     )
     assert "compiled as k(s: {v: f32}, c: i8)" in kernelpkg("build", folder, env=env).stderr
+
+
+def test_nvrtc_tells_a_count_from_a_pointer(tmp_path):
+    real("nvrtc")
+    source = 'extern "C" __global__ void k(long* out, long n) { *out = n; }'
+    folder = module(tmp_path / "m", {"k.cu": source}, kernels={"k": {"params": "out: ptr, n: ptr"}})
+    assert "compiled as k(out: ptr[i64], n: i64)" in kernelpkg("build", folder, env=SLIM).stderr
+
+
+def test_parameters_may_be_renamed_but_not_swapped():
+    compiled = Compiled(["i16"] * 2, [CxxType("i16", 2, "short", name=name) for name in "mn"])
+
+    def place(params):
+        table = {"name": "m", "version": "1", "sources": "k.cu"}
+        manifest = parse_manifest(table | {"kernels": {"k": {"params": params}}})
+        return place_kernels(manifest, {"k.cubin": {"k": compiled}})
+
+    assert place("n: i16, k: i16")
+    with pytest.raises(BuildError, match="n in the place of m"):
+        place("n: i16, m: i16")
 
 
 @pytest.mark.gpu
