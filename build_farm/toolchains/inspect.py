@@ -41,6 +41,7 @@ _AFFECTS_COMPILER = re.compile(
 
 def clean_environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not _AFFECTS_COMPILER.match(name)}
+    kept.setdefault("PATH", os.defpath)  # where g++ was then found, and where it needs to find `as`
     return kept | {"LC_ALL": "C", "SOURCE_DATE_EPOCH": "0"}
 
 

@@ -61,6 +61,11 @@ def test_with_nothing_on_path_the_background_job_builds_with_nvrtc(scale):
     assert '"built_with":{"nvrtc"' in python(script, scale, env=SLIM).stdout
 
 
+def test_with_path_unset_the_systems_programs_are_used(tmp_path):
+    cell = build_one(quick_module(tmp_path / "m"), env={"PATH": None})
+    assert cell["compiler"].startswith("nvcc")
+
+
 def test_a_library_with_no_host_compiler_names_the_remedy(tmp_path):
     folder = module(tmp_path / "m", kind="library")
     cell = build_one(
