@@ -12,10 +12,12 @@ from kernelpkg.cli.output import finish, print_table
 from kernelpkg.model.lockfile import Pin
 from kernelpkg.model.names import is_name, split_pin
 from kernelpkg.registry.download import Downloader
-from kernelpkg.registry.releases import CHANGES, compare, pins_of
+from kernelpkg.registry.pinning import Machines
+from kernelpkg.registry.releases import CHANGES, compare
 from kernelpkg.settings import load_settings
 from kernelpkg.sources.find import Spec, read_pins
 from kernelpkg.supply.apps import is_known
+from kernelpkg.supply.selection import select
 
 
 @click.command("diff")
@@ -42,10 +44,11 @@ def command(old: str, new: str, as_json: bool, **flags: Any) -> None:
 
 
 def _pins(text: str, flags: dict[str, Any]) -> Collection[Pin]:
-    """Return the bundles of a lock file, or those that `lock` would pin for an APP."""
+    """Return the bundles of a lock file, or those of an APP and its modules, yanked or not."""
     if not os.path.isfile(text):
         settings = load_settings(**flags)
         if "==" in text or (is_name(text) and is_known(text, settings)):
             spec = Spec(*split_pin(text)) if "==" in text else Spec(text)
-            return pins_of(spec, (), Downloader(Cache(settings), settings, None, remember=False))
+            downloader = Downloader(Cache(settings), settings, None, remember=False)
+            return select([spec], Machines(), downloader, settings, with_yanked=True).pins
     return read_pins(Path(text)) or ()

@@ -1,11 +1,9 @@
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from operator import attrgetter
-from pathlib import Path
 
 import click
 
-from kernelpkg import log
 from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.cli import options
@@ -18,13 +16,13 @@ from kernelpkg.model.lockfile import Pin, Pins
 from kernelpkg.registry import open_registry
 from kernelpkg.registry.batch import open_writer
 from kernelpkg.registry.download import Downloader
-from kernelpkg.registry.mirror import mirror_module
-from kernelpkg.registry.reader import Registry
-from kernelpkg.registry.releases import pins_of
+from kernelpkg.registry.mirror import in_order, mirror_module, without_absent
+from kernelpkg.registry.pinning import Machines
 from kernelpkg.settings import Settings, load_settings
 from kernelpkg.sources import shipped
 from kernelpkg.sources.find import find_all, read_pins
 from kernelpkg.supply.apps import is_known
+from kernelpkg.supply.selection import select
 
 
 @click.command("mirror")
@@ -39,7 +37,7 @@ def command(
 ) -> None:
     """Copy a registry, or just some of its bundles, to another.
 
-    With a MODULE or an APP, it copies what `lock` would pin for it.
+    With a MODULE or an APP, it copies what `lock` would pin for it, and their yanks.
     A whole index keeps its signatures. One that is cut down or merged is signed with --key.
 
     \b
@@ -49,8 +47,13 @@ def command(
     settings = load_settings(lock=lock)
     source = open_registry(registry, settings)
     writer = open_writer(open_registry(to, settings), keys)
-    chosen = _locked(settings.lock, source) if lock and settings.lock else []
-    chosen += _pins_of(modules, load_settings(registry=(registry,))) if modules else ()
+    chosen: list[Pin] = []
+    if lock and settings.lock:
+        locked = read_pins(settings.lock) or ()
+        chosen += without_absent(source, locked, shipped.read_table(settings.lock))
+    if modules:
+        writer.require_key()
+        chosen += without_absent(source, *_select(modules, load_settings(registry=(registry,))))
     pins = _by_name(set(chosen)) if lock or modules else dict.fromkeys(source.names())
     if not pins:
         raise MissError(f"there is nothing to copy from {source.url}", "check the registry's URL")
@@ -60,11 +63,11 @@ def command(
     rows: list[Json] = []
     errors: dict[str, KernelpkgError] = {}
     with scratch(Cache(settings)) as work, transfers("copying") as track:
-        for name, own in pins.items():
+        for name in in_order(source, pins):
             try:
                 rows += (
                     {"name": name, "target": b.target, "digest": b.digest, "copied": copied}
-                    for b, copied in mirror_module(source, writer, name, own, work, track)
+                    for b, copied in mirror_module(source, writer, name, pins[name], work, track)
                 )
             except KernelpkgError as error:
                 errors[name] = error
@@ -77,22 +80,12 @@ def command(
     finish({"bundles": rows}, as_json, errors.values())
 
 
-def _locked(lock: Path, source: Registry) -> list[Pin]:
-    """Return a lock file's bundles, less those that a library supplies and `source` lacks."""
-    pins = list(read_pins(lock) or ())
-    for name in shipped.read_table(lock):
-        envelope = source.envelope(name)
-        listed = {listing.digest for listing in envelope.index.bundles} if envelope else set()
-        if lacking := {pin for pin in pins if pin.name == name and pin.digest not in listed}:
-            log.warn(f"{name} is not copied whole: its package or its own registry must supply it")
-            pins = [pin for pin in pins if pin not in lacking]
-    return pins
-
-
-def _pins_of(modules: Many, settings: Settings) -> list[Pin]:
+def _select(modules: Many, settings: Settings) -> tuple[list[Pin], set[str]]:
+    """Return the bundles to copy, and the names of the modules that their libraries supply."""
     downloader = Downloader(Cache(settings), settings, None, remember=False)
     specs = find_all(modules, None, lambda name: is_known(name, settings))
-    return [pin for spec in specs for pin in pins_of(spec, (), downloader)]
+    pins, in_apps = select(specs, Machines(), downloader, settings, with_yanked=True)
+    return pins, {spec.name for spec in (*specs, *in_apps) if shipped.is_shipped(spec)}
 
 
 def _by_name(pins: Iterable[Pin]) -> Mapping[str, Pins]:

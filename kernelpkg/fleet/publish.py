@@ -24,7 +24,6 @@ from kernelpkg.model.lockfile import Pin
 from kernelpkg.registry import blobs, open_registry, trust
 from kernelpkg.registry.batch import open_writer
 from kernelpkg.registry.download import Downloader, Offer, View
-from kernelpkg.registry.keys import load_key
 from kernelpkg.settings import Settings
 from kernelpkg.sources.hashing import hash_source
 
@@ -58,25 +57,18 @@ class AppPublisher:
     ) -> None:
         self._name = name
         self._is_whole = is_whole
-        self._signers = {trust.public_key(load_key(Path(file))) for file in key_files}
         self._adapters = adapters
         self._settings = settings
         self._cache = Cache(settings)
         self._host = find_hosts(settings)[0]
         self._registry = open_registry(url, settings)
         self._writer = open_writer(self._registry, key_files)
-        if self._registry.store.remote and not (key_files or settings.allow_unsigned):
-            raise InputError(
-                f"{self._registry.url} is remote, so its clients would refuse an unsigned APP",
-                "pass --key FILE; `kernelpkg keygen FILE` makes one",
-            )
+        self._writer.require_key()
         self._writer.prepare()
-        for listing in self._index(name).bundles[-1:]:
-            if not self._registry.record(name, listing).is_app:
-                raise InputError(
-                    f"{name} is a module at {self._registry.url}, and not an APP",
-                    "choose another name",
-                )
+        if (index := self._index(name)).bundles and not self._registry.is_app(index):
+            raise InputError(
+                f"{name} is a module at {self._registry.url}, and not an APP", "choose another name"
+            )
 
     def publish(self, recording: Recording, repeats: Collection[str] = ()) -> Published:
         """Publish a recording, unless one of the versions whose entries it `repeats` is yanked."""
@@ -198,7 +190,7 @@ class AppPublisher:
     def _check_signers(self, name: str) -> None:
         """Raise if a push would drop a signature. Pods that trust only that key would go cold."""
         envelope = None if self._is_whole else self._writer.current(name)
-        if envelope and (others := sorted(envelope.signatures.keys() - self._signers)):
+        if envelope and (others := sorted(envelope.signatures.keys() - self._writer.signers)):
             raise RegistryError(
                 f"the index of {name} is signed by {others[0]}, and a push would drop that",
                 "pass that --key too, or push to a registry of its own",

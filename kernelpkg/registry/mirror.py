@@ -1,16 +1,52 @@
 """Copy bundles from one registry to another, byte for byte."""
 
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from kernelpkg import log
-from kernelpkg.errors import MissError
+from kernelpkg.errors import MissError, RegistryError
 from kernelpkg.model import app
 from kernelpkg.model.index import Blob, Index, Listing
-from kernelpkg.model.lockfile import Pins
+from kernelpkg.model.lockfile import Pin, Pins
 from kernelpkg.registry.reader import Progress, Registry, Track
 from kernelpkg.registry.trust import Envelope
 from kernelpkg.registry.writer import Writer
 from kernelpkg.threads import in_parallel
+
+
+def in_order(source: Registry, names: Collection[str]) -> list[str]:
+    """Return `names` with the APPs last, so that no pod finds a version before its modules."""
+
+    def is_app(name: str) -> bool:
+        with suppress(RegistryError):  # copying it names the fault
+            return source.is_app(_index(source, name))
+        return False
+
+    return [name for _, name in sorted(zip(in_parallel(is_app, names, 8), names, strict=True))]
+
+
+def without_absent(source: Registry, pins: Collection[Pin], optional: Collection[str]) -> list[Pin]:
+    """Return `pins`, less those of `optional` modules that `source` lacks, with a warning.
+
+    A module that was published with one of these versions of an APP is never optional.
+    """
+    if not optional:
+        return list(pins)
+    names = sorted({pin.name for pin in pins})
+    indexes = in_parallel(partial(_index, source), names, 8)
+    digests = {pin.digest for pin in pins}
+    versions = ((i.name, b) for i in indexes for b in app.newest_first(i) if b.digest in digests)
+    records = (source.record(*version) for version in versions)
+    members = {pin.name for record in records if record.is_app for pin in app.members(record)}
+    listed = {listing.digest for index in indexes for listing in index.bundles}
+    absent = {
+        p for p in pins if p.name in optional and p.name not in members and p.digest not in listed
+    }
+    for name in sorted({pin.name for pin in absent}):
+        log.warn(f"{name} is not copied whole: its package or its own registry must supply it")
+    return [pin for pin in pins if pin not in absent]
 
 
 def mirror_module(
@@ -57,6 +93,12 @@ def mirror_module(
         copied.append((listing, not is_there))
     writer.update(name, merge, envelope)
     return copied
+
+
+def _index(source: Registry, name: str) -> Index:
+    """Return a module's index, which may be empty, and is not yet checked for trust."""
+    envelope = source.envelope(name)
+    return envelope.index if envelope else Index(name)
 
 
 def _check_labels(source: Registry, writer: Writer, theirs: Index, ours: Index) -> None:

@@ -109,12 +109,8 @@ class Pruner:
             for name, keys in lacking.items()
             if keys
         ]
-        order = sorted(old, key=lambda name: not self._is_app(envelopes[name].index))
+        order = sorted(old, key=lambda name: not self._registry.is_app(envelopes[name].index))
         return {name: old[name] for name in order}, errors
-
-    def _is_app(self, index: Index) -> bool:
-        newest = app.newest_first(index)[:1]
-        return any(self._registry.record(index.name, listing).is_app for listing in newest)
 
     def _warn_of_surprises(self, indexes: Sequence[Index]) -> None:
         for index in indexes:

@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeVar
 
 from kernelpkg.errors import FormatError, RegistryError
 from kernelpkg.files import share
-from kernelpkg.model import codec, limits, names, user_toml
+from kernelpkg.model import app, codec, limits, names, user_toml
 from kernelpkg.model.bundle import Bundle, parse_bundle
 from kernelpkg.model.codec import Json
 from kernelpkg.model.index import Blob, Index, Listing
@@ -101,6 +101,10 @@ class Registry:
             with self.in_use():
                 raise FormatError(f"the index of {name} misdescribes {listing.digest[:12]}")
         return bundle
+
+    def is_app(self, index: Index) -> bool:
+        """Return True for the index of an APP. A `files` module may have numbered versions too."""
+        return any(self.record(index.name, newest).is_app for newest in app.newest_first(index)[:1])
 
     def holds(self, listing: Listing) -> bool:
         """Return True if a bundle's blobs are intact. A remote blob is checked only by length."""

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from kernelpkg import log
-from kernelpkg.errors import KernelpkgError, RegistryError
+from kernelpkg.errors import InputError, KernelpkgError, RegistryError
 from kernelpkg.model import codec, limits
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.identity import summarise
@@ -62,6 +62,15 @@ class Writer:
     def signers(self) -> set[str]:
         """The public keys with which this writer signs."""
         return set(map(trust.public_key, self._keys))
+
+    def require_key(self) -> None:
+        """Raise if this writer has no key, and the registry's clients need a signature."""
+        registry = self.registry
+        if registry.store.remote and not (self._keys or registry.settings.allow_unsigned):
+            raise InputError(
+                f"{registry.url} is remote, so its clients would refuse an unsigned APP or module",
+                "pass --key FILE; `kernelpkg keygen FILE` makes one",
+            )
 
     def check_label(self, labelled: Iterable[Listing], version: str, bundle: Bundle) -> None:
         """Raise if the bundles `labelled` with `version` have other sources than `bundle`."""
