@@ -32,6 +32,7 @@ _ROUNDS = 100  # in each, one of the pods that push at once gets through
 
 class Published(NamedTuple):
     version: str
+    bundle: Bundle
     is_new: bool  # if not, that version had all of it already
 
 
@@ -70,8 +71,9 @@ class AppPublisher:
                 f"{name} is a module at {self._registry.url}, and not an APP", "choose another name"
             )
 
-    def publish(self, recording: Recording, repeats: Collection[str] = ()) -> Published:
+    def publish(self, recording: Recording, repeats: Collection[Bundle] = ()) -> Published:
         """Publish a recording, unless one of the versions whose entries it `repeats` is yanked."""
+        self._check_yanks(self._index(self._name), repeats)
         parts = [read_part(path, recording.folder, self._adapters) for path in recording.manifests]
         modules = [
             self._adopt(open_entry(path), label) for path, label in recording.bundles.items()
@@ -80,7 +82,8 @@ class AppPublisher:
         self._settle()
         for round_ in range(_ROUNDS):
             try:
-                published = self._add_version(parts, pins, repeats)
+                with scratch(self._cache) as work:
+                    published = self._add_version(parts, pins, repeats, work)
             except _Overtaken:
                 time.sleep(random.uniform(0, min(2.0, 0.05 * 2**round_)))
             else:
@@ -120,32 +123,38 @@ class AppPublisher:
             self._writer.update(name, lambda index: index.with_listing(listing))
 
     def _add_version(
-        self, parts: Sequence[Part], pins: Sequence[Pin], repeats: Collection[str]
+        self, parts: Sequence[Part], pins: Sequence[Pin], repeats: Collection[Bundle], work: Path
     ) -> Published:
         index = self._index(self._name)
-        for yank in index.yanks:
-            if yank.version in repeats and yank.covers(self._host.arch):
-                raise InputError(f"it would bring back what this pod pushed before, and {yank}")
+        self._check_yanks(index, repeats)
         newest = app.newest_for(self._host, index)
-        base = self._registry.record(self._name, newest) if newest and not self._is_whole else None
-        earlier = {}
-        if newest and base:
-            earlier = self._files_of(Offer(self._registry, View(index, True), newest, base))
-        added = additions(parts, earlier)
-        members = _joined(app.members(base) if base else (), pins)
-        if newest and base and not added and len(members) == len(app.members(base)):
-            return Published(str(app.number(newest.versions)), is_new=False)
         requires = app.binding(self._host, (part.requires for part in parts))
-        requires |= base.requires if base else {}
+        if newest and not self._is_whole:
+            base = self._registry.record(self._name, newest)
+            earlier = self._files_of(Offer(self._registry, View(index, True), newest, base), work)
+            added, members = additions(parts, earlier), _joined(app.members(base), pins)
+            if not added and len(members) == len(app.members(base)):
+                return Published(str(app.number(newest.versions)), base, is_new=False)
+            files, requires = earlier | added, requires | dict(base.requires)
+        else:
+            files, members = additions(parts, {}), _joined((), pins)
         self._check_signers(self._name)
-        with scratch(self._cache) as staged:
-            bundle = app.seal_version(
-                self._name, self._host, requires, _stage(earlier | added, staged), members
-            )
-            if newest and newest.digest == bundle.digest:
-                return Published(str(app.number(newest.versions)), is_new=False)
-            listing = self._upload(staged, bundle, "0")
-        return Published(self._list(listing, None if self._is_whole else index), is_new=True)
+        (staged := work / "staged").mkdir()
+        bundle = app.seal_version(self._name, self._host, requires, _stage(files, staged), members)
+        if newest and newest.digest == bundle.digest:
+            return Published(str(app.number(newest.versions)), bundle, is_new=False)
+        listing = self._upload(staged, bundle, "0")
+        return Published(
+            self._list(listing, None if self._is_whole else index), bundle, is_new=True
+        )
+
+    def _check_yanks(self, index: Index, repeats: Collection[Bundle]) -> None:
+        for yank in index.yanks:
+            if any(yank.hides(bundle, self._host.arch) for bundle in repeats):
+                raise InputError(
+                    f"it could bring back what this pod took or pushed before, and {yank}",
+                    "restart the pod",
+                )
 
     def _list(self, listing: Listing, seen: Index | None) -> str:
         """Give a version the next number. With `seen`, raise if this host's newest has changed."""
@@ -166,8 +175,10 @@ class AppPublisher:
         self._settle()
         return numbers[-1]
 
-    def _files_of(self, offer: Offer) -> dict[str, Path]:
-        downloader = Downloader(self._cache, self._settings._replace(registry=()), None)
+    def _files_of(self, offer: Offer, work: Path) -> dict[str, Path]:
+        """Return a version's files. A download goes to `work`: there may be one in each round."""
+        layers = self._settings._replace(cache=work / "cache", path=tuple(self._cache.layers))
+        downloader = Downloader(Cache(layers), self._settings._replace(registry=()), None)
         entry, _ = downloader.fetch(offer, offer.bundle.parts, lambda _size: None)
         return {name: entry.path / name for name in offer.bundle.files}
 

@@ -148,3 +148,33 @@ def test_a_version_that_is_in_the_index_is_reported_as_pushed():
     Path("registry/index/table.json").write_text("{")
     result, _ = run(*APP, "--push", *tool(OTHER_GEMM), env=new_pod("pod"))
     assert versions() == ["1", "2"] and result["push"] == {"version": "2", "error": None}
+
+
+def test_a_pod_does_not_push_again_what_it_took_from_a_version_that_was_yanked():
+    publish('{"hangs": 1}', files=[TUNED])
+    program = f"""if True:
+        open("healthy", "w").close()
+        wait_for("go")
+        variable, path = {TUNED!r}.split(":")
+        pathlib.Path(os.environ[variable], path).write_text('{{"hangs": 1, "new": 2}}')
+    """
+    with serving(".") as site:
+        options = "--shipped-tuning", "--health-url", f"{site.url}/healthy"
+        with server(program, *options) as line:
+            line("settled")
+            kernelpkg("yank", "chat==1", "--registry", "registry", "--reason", "it hangs")
+            Path("go").touch()
+            assert "it hangs" in line("push")
+    assert versions() == ["1"]
+    result, _ = run(*APP, "--push", *tool(GEMM), env=new_pod("started later"))
+    assert result["push"]["version"] == "2"
+
+
+def test_the_versions_that_a_push_builds_on_do_not_fill_the_cache():
+    with server(f"wait_for('go'); compile({OTHER_GEMM!r})") as line:
+        line("settled")
+        publish("meanwhile")
+        Path("go").touch()
+        assert line("pushed chat") == "pushed chat==2\n"
+    assert not list(Path("server/cache").rglob("kernel.cubin"))
+    assert taken(*APP, env=new_pod("next")) == "meanwhile"
