@@ -1,6 +1,8 @@
 """Tell operators of a start while its server runs: a log line, a metrics file and the push."""
 
+import math
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,6 +14,8 @@ from kernelpkg.errors import InputError
 from kernelpkg.files import write_atomically
 from kernelpkg.fleet import metrics
 from kernelpkg.fleet.push import Pusher
+
+_PATIENCE = 10  # quiet periods, after which a health URL that does not answer is mentioned
 
 
 class Monitor:
@@ -25,12 +29,15 @@ class Monitor:
         self._url = health_url and _checked(health_url)
         self._file = file and file.absolute()
         self._pusher = pusher
+        self._overdue = time.monotonic() + _PATIENCE * quiet
         self._settled: float | None = None
         self._writing = threading.Lock()
         self._is_over = False
         self._write(None)  # the file may be an earlier container's
 
     def follow(self, start: Start, ended: threading.Event) -> None:
+        if self._pusher:
+            self._pusher.note_seeded()
         follow(start, self._quiet, self._is_healthy if self._url else None, self._tell, ended)
 
     def finish(self, start: Start, report: Report) -> None:
@@ -56,16 +63,20 @@ class Monitor:
 
     def _is_healthy(self) -> bool:
         import http.client
+        import urllib.error
         import urllib.request
 
         assert self._url
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with (
-            suppress(OSError, ValueError, http.client.HTTPException),
-            direct.open(self._url, timeout=5),
-        ):
-            return True
-        return False
+        try:
+            with direct.open(self._url, timeout=5):
+                return True
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            if time.monotonic() > self._overdue:
+                self._overdue = math.inf
+                cause = error.reason if type(error) is urllib.error.URLError else error
+                log.warn(f"the start has not settled, since its health URL fails: {cause}")
+            return False
 
     def _write(self, report: Report | None, is_last: bool = False) -> None:
         with self._writing:

@@ -100,3 +100,12 @@ def test_a_start_has_not_settled_while_a_compiler_runs(port):
     """
     with server(port, env={"KERNELPKG_SETTLE_TIME": "1"}, program=program) as process:
         assert "not warm: gcc" in line_with("settled after", process) and Path("fed").exists()
+
+
+@pytest.mark.slow
+def test_a_health_url_that_never_answers_is_named(port):
+    Path("loaded").touch()
+    url = "--health-url", f"http://127.0.0.1:{port}/mistyped"
+    program = f"import signal; signal.alarm(20)\n{SERVER}"
+    with server(port, *url, env={"KERNELPKG_SETTLE_TIME": "0.3"}, program=program) as process:
+        assert "404" in line_with("has not settled", process)
