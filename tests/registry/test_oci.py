@@ -65,6 +65,13 @@ def test_where_a_login_is_found(docker, monkeypatch):
         find_login("host", 5)
 
 
+def test_a_helpers_empty_answer_is_no_login(docker, tmp_path):
+    answer = json.dumps({"ServerURL": "host", "Username": "", "Secret": ""})
+    (tmp_path / "docker/docker-credential-test").write_text(f"#!/bin/sh\necho '{answer}'")
+    docker(credsStore="test", auths={"other": {"auth": PAIR}})
+    assert (find_login("host", 5), find_login("other", 5)) == (None, Login("me", SECRET))
+
+
 @pytest.mark.parametrize("rest", ["", "/Kernels", "/kernels:v1", "/kernels@sha256:0", ":99999/a"])
 def test_a_malformed_url(rest):
     with pytest.raises(InputError, match="is not of the form"):

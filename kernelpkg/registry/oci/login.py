@@ -59,7 +59,8 @@ def _ask_helper(program: str, key: str, timeout: float) -> Login | None:
         )
         if not answer.returncode:
             document = json.loads(answer.stdout)
-            return Login(str(document["Username"]), str(document["Secret"]))
+            login = Login(str(document["Username"]), str(document["Secret"]))
+            return login if login.secret else None  # docker-credential-pass answers for any host
         if b"credentials not found" in answer.stdout + answer.stderr:
             return None
         reason = f"failed with status {answer.returncode}"
