@@ -23,6 +23,11 @@ from kernelpkg.threads import in_parallel
 
 Bundles = dict[str, list[Listing]]  # by module
 
+_MOVE = (
+    "copy what is in use with `kernelpkg mirror APP --lock FILE --registry OLD --to NEW --key FILE`"
+    ", move the clients to NEW, and delete the old repository"
+)
+
 
 class Pruned(NamedTuple):
     removed: Bundles
@@ -36,11 +41,9 @@ class Pruner:
     def __init__(self, writer: Writer, count: int | None, locked: Collection[Pin]) -> None:
         self._registry = writer.registry
         if not isinstance(files := self._registry.store, Prunable):
-            raise InputError(
-                f"{self._registry.url} cannot be pruned: only a folder or an S3 bucket can",
-                "prune the folder or bucket behind it, or copy what you need to a new registry "
-                "with `kernelpkg mirror --lock FILE`",
-            )
+            url = self._registry.url
+            hint = "prune the folder or bucket that it serves" if url.startswith("http") else _MOVE
+            raise InputError(f"{url} cannot be pruned: only a folder or an S3 bucket can", hint)
         self._files = files
         self._writer = writer
         self._count = count

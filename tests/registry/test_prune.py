@@ -352,6 +352,7 @@ def test_an_interrupted_prune_leaves_a_valid_registry(site, writes, monkeypatch)
 def test_other_kinds_of_registry_are_refused(url):
     refused = kernelpkg("prune", "--registry", url, env={"KERNELPKG_OFFLINE": 1}, code=1)
     assert "only a folder or an S3 bucket" in refused.stderr
+    assert ("kernelpkg mirror" in refused.stderr) != url.startswith("http")
 
 
 def test_a_place_with_no_index_is_refused(folder, registry):
