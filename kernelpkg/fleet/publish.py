@@ -28,6 +28,7 @@ from kernelpkg.settings import Settings
 from kernelpkg.sources.hashing import hash_source
 
 _ROUNDS = 100  # in each, one of the pods that push at once gets through
+_LONGEST_WAIT = 120  # seconds, after a lost round
 
 
 class Published(NamedTuple):
@@ -81,11 +82,13 @@ class AppPublisher:
         pins = [Pin(name, b.versions[0], b.target, b.key, b.digest) for name, b in modules]
         self._settle()
         for round_ in range(_ROUNDS):
+            began = time.monotonic()
             try:
                 with scratch(self._cache) as work:
                     published = self._add_version(parts, pins, repeats, work)
-            except _Overtaken:
-                time.sleep(random.uniform(0, min(2.0, 0.05 * 2**round_)))
+            except _Overtaken:  # a round costs the server CPU time, so let the others have theirs
+                wait = (time.monotonic() - began) * min(2 ** (round_ + 1), 16)
+                time.sleep(random.uniform(0, min(wait, _LONGEST_WAIT)))
             else:
                 for name, listing in modules:
                     self._keep_listed(name, listing)
@@ -110,9 +113,10 @@ class AppPublisher:
         )
         if (listing := next(filter(self._registry.holds, twins), None)) is None:
             self._check_signers(bundle.name)
-            new = self._upload(
-                entry.path, bundle, f"{label.partition('+')[0]}+{bundle.sources_id[:12]}"
-            )
+            own = f"{label.partition('+')[0]}+{bundle.sources_id[:12]}"
+            with scratch(self._cache) as work:
+                new, packed = blobs.pack(entry.path, bundle, own, work)
+                self._writer.upload(packed)
             self._writer.update(bundle.name, lambda index: index.with_listing(new))
             listing = new
         return bundle.name, listing
@@ -138,15 +142,21 @@ class AppPublisher:
             files, requires = earlier | added, requires | dict(base.requires)
         else:
             files, members = additions(parts, {}), _joined((), pins)
+        self._check_newest(self._index(self._name), newest)
         self._check_signers(self._name)
         (staged := work / "staged").mkdir()
         bundle = app.seal_version(self._name, self._host, requires, _stage(files, staged), members)
         if newest and newest.digest == bundle.digest:
             return Published(str(app.number(newest.versions)), bundle, is_new=False)
-        listing = self._upload(staged, bundle, "0")
-        return Published(
-            self._list(listing, None if self._is_whole else index), bundle, is_new=True
-        )
+        listing, packed = blobs.pack(staged, bundle, "0", work)
+        self._check_newest(self._index(self._name), newest)  # or the upload would be litter
+        self._writer.upload(packed)
+        return Published(self._list(listing, newest), bundle, is_new=True)
+
+    def _check_newest(self, index: Index, base: Listing | None) -> None:
+        """Raise if this is a push, and `base` is no longer the newest version for this host."""
+        if not self._is_whole and app.newest_for(self._host, index) != base:
+            raise _Overtaken("")
 
     def _check_yanks(self, index: Index, repeats: Collection[Bundle]) -> None:
         for yank in index.yanks:
@@ -156,13 +166,12 @@ class AppPublisher:
                     "restart the pod",
                 )
 
-    def _list(self, listing: Listing, seen: Index | None) -> str:
-        """Give a version the next number. With `seen`, raise if this host's newest has changed."""
+    def _list(self, listing: Listing, base: Listing | None) -> str:
+        """Give a version the next number, and return that."""
         numbers = []
 
         def add(index: Index) -> Index:
-            if seen and app.newest_for(self._host, index) != app.newest_for(self._host, seen):
-                raise _Overtaken("")
+            self._check_newest(index, base)
             if yanks := index.yanks_by_sources().get(listing.sources_id):
                 raise InputError(
                     f"{self._name} is recorded as it was before, and {yanks[0]}",
@@ -181,12 +190,6 @@ class AppPublisher:
         downloader = Downloader(Cache(layers), self._settings._replace(registry=()), None)
         entry, _ = downloader.fetch(offer, offer.bundle.parts, lambda _size: None)
         return {name: entry.path / name for name in offer.bundle.files}
-
-    def _upload(self, folder: Path, bundle: Bundle, label: str) -> Listing:
-        with scratch(self._cache) as work:
-            listing, files = blobs.pack(folder, bundle, label, work)
-            self._writer.upload(files)
-        return listing
 
     def _index(self, name: str) -> Index:
         """Return a module's index, or raise if it was rolled back: signing it would undo a yank."""
