@@ -26,7 +26,8 @@ from kernelpkg.threads import in_parallel
 from tests.support import server as faults
 from tests.support.bundles import publish, write_module
 from tests.support.oci import serving_oci
-from tests.support.program import finish, kernelpkg, report, start
+from tests.support.program import eventually, finish, kernelpkg, report, start
+from tests.support.s3 import free_ports, listens
 from tests.support.server import Handler, Request, serving
 
 SECRET = "s3cret"
@@ -241,6 +242,25 @@ def test_a_repository_survives_a_copy_and_garbage_collection(registry, key, tmp_
         url = f"oci://{copy}/site/kernels"
         publish(write_module(tmp_path / "b", name, "2", {"b": b"b"}), url, keys=[key])
         kernelpkg("download-kernels", f"{name}==1.0", f"{name}==2", "--registry", url)
+
+
+@pytest.mark.slow
+def test_crane_copies_a_repository_to_its_own_server(registry, key, tmp_path):
+    if not shutil.which("crane"):
+        pytest.skip("needs crane on PATH")
+    (port,) = free_ports(1)
+    copy = f"127.0.0.1:{port}/copy"
+    serve = "crane", "registry", "serve", "--address", f"127.0.0.1:{port}"
+    with serving_oci(registry) as source, subprocess.Popen(serve) as server:
+        try:
+            eventually(lambda: listens(port))
+            publish(write_module(tmp_path / "a"), f"oci://{source}/kernels", keys=[key])
+            subprocess.run(["crane", "copy", "--all-tags", f"{source}/kernels", copy], check=True)
+            newer = write_module(tmp_path / "b", "data", "2", {"b": b"b"})
+            publish(newer, f"oci://{copy}", keys=[key])
+            kernelpkg("download-kernels", "data==1.0", "data==2", "--registry", f"oci://{copy}")
+        finally:
+            server.kill()
 
 
 @pytest.mark.slow
