@@ -12,7 +12,7 @@ from kernelpkg.capture.modules import Modules
 from kernelpkg.capture.on_disk import OnDisk
 from kernelpkg.capture.session import Session
 from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError
-from kernelpkg.model.bundle import File
+from kernelpkg.model.bundle import Bundle, File
 from kernelpkg.runtime.journal import Event
 from kernelpkg.settings import Settings
 from kernelpkg.sources.find import Spec
@@ -39,6 +39,7 @@ class Preparation:
         self.names = [spec.name for spec in specs]  # an APP's modules are added once it is read
         self.unused = {spec.name: "the command ended before it was ready" for spec in specs}
         self.recorded_keys: dict[str, list[keys.Key]] = {}
+        self.app_versions: list[Bundle] = []
         self._specs = specs
         self._adapters = adapters
         self._session = session
@@ -106,6 +107,7 @@ class Preparation:
         self._modules.build_ahead(statuses)
         for status in {status.wanted.name: status for status in statuses}.values():
             if status.entry and status.entry.bundle.is_app:
+                self.app_versions.append(status.entry.bundle)
                 self._take_version(status.entry, fits=True)
             elif nearest := self._modules.nearest_version(status):
                 self._take_version(nearest, fits=False)

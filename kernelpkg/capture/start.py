@@ -13,6 +13,7 @@ from kernelpkg.capture.preparation import Preparation
 from kernelpkg.capture.processes import ProcessWatcher
 from kernelpkg.capture.session import Session
 from kernelpkg.capture.verdict import UNSEEN, Report, judge
+from kernelpkg.model.bundle import Bundle
 from kernelpkg.runtime import journal
 from kernelpkg.settings import Settings
 
@@ -45,6 +46,11 @@ class Start:
         self._preparation = preparation
         self._settings = settings
         self._reading = threading.Lock()
+
+    @property
+    def app_versions(self) -> list[Bundle]:
+        """The version that was taken of each APP."""
+        return self._preparation.app_versions
 
     def report(self, ending: Ending = RUNNING) -> Report:
         """Judge what the command has done until now."""

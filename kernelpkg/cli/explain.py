@@ -50,7 +50,10 @@ def _explain(status: ModuleStatus, settings: Settings) -> Json:
         own = [verdict for verdict in cached.trace if verdict.candidate.where in carried]
         places = [_place("vendored", own)] if own else []
         places.append(_place("cache", (verdict for verdict in cached.trace if verdict not in own)))
-        places += (_place(answer.url, answer.trace, answer.error) for answer in answers)
+        remote = [_place(answer.url, answer.trace, answer.error) for answer in answers]
+        if wanted.is_newest:
+            _take_only_first([*remote, *places])
+        places += remote
     except MissError as error:
         places = [_place(str(settings.lock), (), error)]
     return {
@@ -75,6 +78,15 @@ def _place(name: str, trace: Iterable[Verdict], error: Exception | None = None) 
         for candidate, reason in trace
     ]
     return {"place": name, "error": error and str(error), "candidates": candidates}
+
+
+def _take_only_first(places: Iterable[Json]) -> None:
+    """Reject each version of an APP that fits, if an earlier place gives another."""
+    taken = [(p["place"], c) for p in places for c in p["candidates"] if c["taken"]]
+    for _, candidate in taken[1:]:
+        place, first = taken[0]
+        if candidate["digest"] != first["digest"]:
+            candidate.update(taken=False, reason=f"the version at {place} comes first")
 
 
 def _lines(item: Json, wanted: Wanted) -> Iterable[str]:

@@ -15,7 +15,7 @@ from kernelpkg.files import write_atomically
 from kernelpkg.fleet import metrics
 from kernelpkg.fleet.push import Pusher
 
-_PATIENCE = 10  # quiet periods, after which a health URL that does not answer is mentioned
+_PATIENCE = 10  # quiet periods, after which a health URL that still fails is mentioned
 
 
 class Monitor:
@@ -36,8 +36,6 @@ class Monitor:
         self._write(None)  # the file may be an earlier container's
 
     def follow(self, start: Start, ended: threading.Event) -> None:
-        if self._pusher:
-            self._pusher.note_seeded()
         follow(start, self._quiet, self._is_healthy if self._url else None, self._tell, ended)
 
     def finish(self, start: Start, report: Report) -> None:
@@ -75,7 +73,7 @@ class Monitor:
             if time.monotonic() > self._overdue:
                 self._overdue = math.inf
                 cause = error.reason if type(error) is urllib.error.URLError else error
-                log.warn(f"the start has not settled, since its health URL fails: {cause}")
+                log.info(f"the start has not settled yet: its health URL gives {cause}")
             return False
 
     def _write(self, report: Report | None, is_last: bool = False) -> None:

@@ -2,23 +2,19 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelpkg import log
 from kernelpkg.cache.layers import Cache
-from kernelpkg.cache.lookup import look_up
 from kernelpkg.cache.scratch import scratch
 from kernelpkg.capture.adapter import CacheAdapter
 from kernelpkg.capture.child import is_told_to_stop
 from kernelpkg.capture.start import Start
 from kernelpkg.capture.verdict import Report
 from kernelpkg.errors import KernelpkgError
-from kernelpkg.host.probe import find_hosts
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.settings import Settings
-from kernelpkg.sources.find import Wanted
 
 if TYPE_CHECKING:
     from kernelpkg.capture.libraries import Libraries
@@ -36,14 +32,7 @@ class Pusher:
         self._adapters = adapters
         self._settings = settings
         self._pushing = threading.Lock()
-        self._versions: list[Bundle] = []  # those that hold this start's entries
-
-    def note_seeded(self) -> None:
-        """Remember the version that the start has just taken. A push repeats parts of it."""
-        with self._pushing, suppress(KernelpkgError, OSError):
-            cache, host = Cache(self._settings), find_hosts(self._settings)[0]
-            found = look_up(cache, Wanted(self._name, ""), host, check=lambda _entry: None)
-            self._versions += [found.entry.bundle] if found.entry else []
+        self._pushed: list[Bundle] = []
 
     def push(self, start: Start, report: Report) -> None:
         """Push, unless the start took all that it needed from the APP."""
@@ -93,8 +82,9 @@ class Pusher:
             publisher = AppPublisher(
                 self._name, url, self._keys, self._adapters, self._settings, is_whole=False
             )
-            version, bundle, is_new = publisher.publish(recording, repeats=self._versions)
-        self._versions.append(bundle)
+            repeats = *start.app_versions, *self._pushed  # they hold some of this start's entries
+            version, bundle, is_new = publisher.publish(recording, repeats)
+        self._pushed.append(bundle)
         self.outcome["error"] = None
         if is_new:
             self.outcome["version"] = version

@@ -12,6 +12,7 @@ from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.lookup import RELOCK, Lookup, look_up
 from kernelpkg.cache.scratch import discard
 from kernelpkg.errors import BuildError, KernelpkgError, MissError, RegistryError
+from kernelpkg.model import app
 from kernelpkg.model.arch import Arch
 from kernelpkg.model.bundle import Bundle
 from kernelpkg.model.host import UNKNOWN, Host
@@ -152,6 +153,9 @@ class Supplier:
         label = f"{bundle.name} {bundle.target} from {offer.registry.url}"
         if self._dry_run:
             log.info(f"would download {label} ({format_size(size)})")
+            if status.wanted.is_newest:
+                number = str(app.number(offer.listing.versions))
+                status = status._replace(wanted=status.wanted._replace(version=number))
             return status._replace(origin="registry", bundle=bundle, downloaded=size)
         entry, fetched = self._downloader.fetch(offer, parts, track(label, size))
         self._downloader.note_labels(offer, status.host)

@@ -130,3 +130,15 @@ def test_a_module_that_its_library_supplies_is_compared_and_mirrored(
     kernelpkg("build", module, "--publish", registry)
     copied = report("mirror", "chat", *where, "--to", "copy")["bundles"]
     assert [bundle["name"] for bundle in copied] == ["data", "chat"]
+
+
+def test_explain_and_a_dry_run_name_the_one_version_that_a_pod_would_take(fleet):
+    where = fleet.flags[:2]
+    kernelpkg("download-kernels", "chat", *where)
+    fleet.record("9.0", fleet.add("2", arch="9.0"))
+    (explained,) = report("explain", "chat", *where)["modules"]
+    cached, listed = (place["candidates"] for place in explained["places"])
+    assert [c["version"] for c in (*cached, *listed) if c["taken"]] == ["3"]
+    assert cached[0]["reason"] == f"the version at {fleet.url} comes first"
+    planned = report("download-kernels", "chat", *where, "--dry-run")["modules"]
+    assert [(m["name"], m["version"]) for m in planned] == [("chat", "3"), ("data", "2")]
