@@ -89,6 +89,9 @@ class Modules:
                     start_or_join(self._cache, self._settings, status.wanted, status.host)
                     self._building.append(status)
 
+    def is_building(self, name: str) -> bool:
+        return any(status.wanted.name == name for status in self._building)
+
     def built_ahead(self, names: Collection[str]) -> set[str]:
         """Return those of `names` that `build_ahead` has compiled, and not downloaded after all."""
         for status in self._building:

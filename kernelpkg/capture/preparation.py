@@ -70,7 +70,8 @@ class Preparation:
                 f"{next(iter(self._faults.values())).hint}, or unset KERNELPKG_ON_MISS",
             )
         for name, fault in self._faults.items():
-            log.warn(f"starting without {name}: {fault.message}")
+            verb = "building" if self._modules.is_building(name) else "starting without"
+            log.warn(f"{verb} {name}: {fault.message}")
         self.unused = self._declined | {name: e.message for name, e in self._faults.items()}
 
     def with_builds(self, events: Sequence[Event]) -> list[Event]:

@@ -119,14 +119,15 @@ def _lines(report: Report) -> Iterator[str]:
         yield from _work_lines([item for item in report.work if item.tool == tool])
     served = Counter(event.reason for event in report.modules if event.outcome == "served")
     yield from (f"  {_counted(n, 'module')} served {why}".rstrip() for why, n in served.items())
+    unused = dict(report.unused)
     for event in report.modules:
         if event.outcome != "served":
             seconds = f" in {event.seconds:.1f} s" if event.seconds else ""
-            yield f"  {event.name}: {event.outcome}{seconds}" + f" ({event.reason})" * bool(
-                event.reason
-            )
+            lacked = unused.pop(event.name, "") if event.outcome == "compiled" else ""
+            reasons = "; ".join(filter(None, (event.reason, lacked)))
+            yield f"  {event.name}: {event.outcome}{seconds}" + (reasons and f" ({reasons})")
     yield from (f"  {tool}: {reason}" for tool, reason in report.turned_off.items())
-    yield from (f"  {name}: not used: {reason}" for name, reason in report.unused.items())
+    yield from (f"  {name}: not used: {reason}" for name, reason in unused.items())
     yield from (f"  not seen: {text}" for text in report.unseen)
 
 

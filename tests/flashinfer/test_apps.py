@@ -1,6 +1,7 @@
 """An APP's JIT modules: published as they were built, and built at once where they are missing."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -69,3 +70,11 @@ def test_a_new_gpu_builds_every_module_before_it_is_asked_for(farm, pod, tmp_pat
     assert [event["reason"] for event in result["modules"]] == ["ahead of its use"] * 2
     assert "answers 42 7" in printed and len([*tmp_path.glob("first pod/**/module.so")]) == 2
     assert run(*APP, *COMMAND, env=pod(KERNELPKG_CACHE="next", **gpu))[0]["warm"]
+
+
+def test_a_module_with_no_bundle_is_reported_as_compiled_and_not_as_unused(farm, tmp_path):
+    Path("registry/index/flashinfer~tiny.json").unlink()
+    said = kernelpkg("run", *APP, *COMMAND, env=farm | {"KERNELPKG_CACHE": tmp_path / "pod"}).stderr
+    said = " ".join(said.split())
+    assert "warning: building flashinfer/tiny: " in said and "not used" not in said
+    assert re.search(r"flashinfer/tiny: compiled [^(]*\([^)]*not published there\)", said)
