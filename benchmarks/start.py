@@ -20,7 +20,8 @@ IMPORTS = {
     "import kernelpkg and a hit": "import kernelpkg; assert kernelpkg.get('topk').ready",
     "its standard modules alone": "import hashlib, json, pathlib, tomllib, typing",
 }
-MISS = TIMED.format("import kernelpkg", "assert kernelpkg.get('topk').state == 'pending'")
+PENDING = "assert kernelpkg.get('{}').state == 'pending'"
+MISSES = "; ".join(TIMED.format("import kernelpkg", PENDING.format(n)) for n in ("topk", "moe"))
 PROBE = TIMED.format("from kernelpkg.host import probe", "gpus = probe.visible_gpus()")
 
 
@@ -43,14 +44,18 @@ def main() -> None:
             with faults.serving(work / "registry") as server:
                 server.inject(faults.stall)
                 env = {"KERNELPKG_REGISTRY": server.url, "KERNELPKG_ALLOW_UNSIGNED": 1}
-                misses.append(float(python("-c", MISS, env=env).output) * 1e3)
+                misses.append(
+                    [float(s) * 1e3 for s in python("-c", MISSES, env=env).output.split()]
+                )
                 eventually(lambda server=server: server.requests)
                 server.closing.set()
                 eventually(lambda: not mentioning(work))
-        print(
-            f"get() on a miss, registry stalled {median(misses):7.1f} ms, worst {max(misses):.1f}"
-        )
-        print(f"{'the GPU probe':<34}{float(python('-c', PROBE).output) * 1e3:7.1f} ms")
+        for name, each in zip(
+            ("the first miss", "the next"), zip(*misses, strict=True), strict=True
+        ):
+            print(f"{name + ', registry stalled':<34}{median(each):7.1f} ms, worst {max(each):.1f}")
+        probes = [float(python("-c", PROBE).output) * 1e3 for _ in range(ROUNDS)]
+        print(f"{'the GPU probe':<34}{median(probes):7.1f} ms, worst {max(probes):.1f}")
 
 
 if __name__ == "__main__":

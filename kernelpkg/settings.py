@@ -110,7 +110,7 @@ def read_table(path: Path) -> user_toml.Table:
 def _xdg_folder(named: Iterable[str], default: str) -> Path | None:
     """Return kernelpkg's folder in the first absolute one, or None for a user with no home.
 
-    Every hit asks, and platformdirs would add a sixth to its time.
+    Every hit asks, and platformdirs would add a tenth to its time.
     """
     folder = next(filter(os.path.isabs, (*named, os.path.expanduser(default))), None)
     return Path(folder, "kernelpkg") if folder else None

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelpkg.cache.layers import Cache, module_folders
+from kernelpkg.cache.scratch import write_in
 from kernelpkg.errors import FormatError
 from kernelpkg.files import list_folder, read_bounded, writing_to
 from kernelpkg.model import codec, limits
@@ -44,8 +45,6 @@ def note_index(
     cache: Cache, name: str, registry: str, serial: int, yanked: Sequence["Yank"], seen_before: int
 ) -> None:
     """Record an index, and delete the notes up to `seen_before`, the serial known before it."""
-    from kernelpkg.cache.scratch import write_in  # brings shutil, which a hit does not need
-
     file = f"{_id_of(registry)}-{serial}.{'json' if yanked else 'none'}"
     document = {"registry": registry, "yanks": [yank.to_json() for yank in yanked]}
     data = codec.encode(document) if yanked else b""

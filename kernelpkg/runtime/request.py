@@ -17,7 +17,6 @@ from kernelpkg.model.host import Host
 from kernelpkg.model.manifest import parse_manifest
 from kernelpkg.sources.find import Wanted
 from kernelpkg.sources.local import bind
-from kernelpkg.sources.snapshot import copy_own_inputs
 
 _FILE, _COPY = "request.json", "generated"
 
@@ -55,6 +54,8 @@ def write_request(folder: Path, encoded: bytes, wanted: Wanted) -> None:
     (folder / _FILE).write_bytes(encoded)
     sources = wanted.sources
     if sources and sources.manifest.generated and sources.manifest.kind != "files":
+        from kernelpkg.sources.snapshot import copy_own_inputs  # which other misses need not import
+
         copy_own_inputs(sources, folder / _COPY)
 
 

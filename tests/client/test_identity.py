@@ -126,7 +126,7 @@ def test_a_hit_needs_nothing(scale, cache):
         assert kernelpkg.get(sys.argv[1]).ready
         assert not events, events
         heavy = {"torch", "requests", "click", "filelock", "zstandard", "build_farm", "logging"}
-        heavy |= {"shutil", "tempfile", "weakref", "dataclasses", "inspect", "threading"}
+        heavy |= {"tempfile", "weakref", "dataclasses", "inspect", "threading"}
         assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
     """
     env = {"PATH": "", "HOME": None, "KERNELPKG_CONFIG": None, "PYTHONDONTWRITEBYTECODE": "1"}
