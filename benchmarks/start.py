@@ -25,18 +25,24 @@ MISSES = "; ".join(TIMED.format("import kernelpkg", PENDING.format(n)) for n in 
 PROBE = TIMED.format("from kernelpkg.host import probe", "gpus = probe.visible_gpus()")
 
 
+def compare_imports(title: str, before: str) -> None:
+    rounds = [
+        {name: python("-c", TIMED.format(before, code)) for name, code in IMPORTS.items()}
+        for _ in range(ROUNDS)
+    ]
+    times = {name: median(float(r[name].output) for r in rounds) * 1e3 for name in IMPORTS}
+    print(title)
+    for name, ms in times.items():
+        memory = max(r[name].megabytes for r in rounds)
+        print(f"  {name:<32}{ms:7.1f} ms {memory:6.1f} MB  {ms / times['import kernels']:.3f} x")
+
+
 def main() -> None:
     with workspace() as work:
         kernelpkg("build", "topk", "--arch", "9.0", "--publish", work / "registry")
         kernelpkg("download-kernels", "topk", "--registry", work / "registry")
-        rounds = [
-            {name: python("-c", TIMED.format("pass", code)) for name, code in IMPORTS.items()}
-            for _ in range(ROUNDS)
-        ]
-        times = {name: median(float(r[name].output) for r in rounds) * 1e3 for name in IMPORTS}
-        for name, ms in times.items():
-            memory = max(r[name].megabytes for r in rounds)
-            print(f"{name:<34}{ms:7.1f} ms {memory:6.1f} MB  {ms / times['import kernels']:.3f} x")
+        compare_imports("in a new process", "pass")
+        compare_imports("after import torch", "import torch")
 
         misses = []
         for _ in range(ROUNDS):
