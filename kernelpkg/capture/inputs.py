@@ -23,11 +23,11 @@ from kernelpkg.sources.find import (
     Spec,
     builtin_names,
     find_all,
+    from_file,
     is_provided,
     manifests_in,
     read_pins,
 )
-from kernelpkg.sources.local import load_sources
 from kernelpkg.sources.shipped import locked_modules
 from kernelpkg.supply.apps import is_cached, manifests_of
 
@@ -88,7 +88,7 @@ def parts_of(
 ) -> tuple[list[Spec | OnDisk], dict[str, InputError]]:
     """Return the modules in a version of an APP, and the fault of each that cannot be read here.
 
-    Unless it `fits` this host, leave out its caches, and let its manifests be built for any GPU.
+    Unless it `fits` this host, take only the JITs' modules, and let them be built for any GPU.
     """
     parts: list[Spec | OnDisk] = []
     faults = {}
@@ -97,15 +97,15 @@ def parts_of(
             parts += [cache] * fits
             continue
         try:
-            sources = load_sources(path)
+            spec = from_file(path)
         except InputError as error:
             faults[unslug(folder.partition("+")[0])] = error
             continue
-        if not (fits or sources.manifest.generated):
-            continue  # it lists the other host's arch; `kernelpkg.get()` knows the right one
-        if not fits:
-            sources = sources._replace(manifest=sources.manifest._replace(any_arch=True))
-        parts.append(Spec(sources.manifest.name, sources.manifest.version, sources, str(path)))
+        if fits:
+            parts.append(spec)
+        elif (sources := spec.sources) and sources.manifest.generated:
+            manifest = sources.manifest._replace(any_arch=True)
+            parts.append(spec._replace(sources=sources._replace(manifest=manifest)))
     return parts, faults
 
 

@@ -51,7 +51,7 @@ def additions(parts: Sequence[Part], earlier: Mapping[str, Path]) -> dict[str, P
     added: dict[str, Path] = {}
     for part in parts:
         files = {f"{part.folder}/{name}": path for name, path in part.files.items()}
-        if not any(f"{part.folder}/{name}" in earlier for name in (FILE_NAME, recorded.POINTER)):
+        if earlier.keys().isdisjoint(files):
             added |= files
         elif part.adapter:
             top = f"{part.folder}/files/"

@@ -15,6 +15,8 @@ from kernelpkg.capture.folder import Folder, walk
 from kernelpkg.capture.libraries import Libraries, Pause
 from kernelpkg.capture.processes import ProcessWatcher
 from kernelpkg.capture.recording import (
+    Bundles,
+    Label,
     Recorded,
     holds_recording,
     prepare_output,
@@ -42,7 +44,7 @@ class Recording(NamedTuple):
     ending: Ending
     folder: Path
     manifests: list[Path]
-    bundles: dict[Path, str]  # the label of each bundle of its modules, by its folder in the cache
+    bundles: Bundles
     errors: list[KernelpkgError]  # one for each thing that could not be recorded
 
 
@@ -97,7 +99,8 @@ def write_recording(
         for name in sorted(names):
             kept = {i: Recorded(m, _files_of(top)) for i, (m, top) in jits.get(name, {}).items()}
             bundles = journal.recorded_bundles(session.work, name) | libraries.bundles(name)
-            writer.write_module(name, kept | libraries.variants(name), bundles)
+            if variants := kept | libraries.variants(name):
+                writer.write_module(name, variants, bundles)
 
     write_modules(jits.keys() - libraries.names)
     writer.note_gaps(session.work)
@@ -120,20 +123,17 @@ class _Writer:
         self._result = result
 
     def write_module(
-        self, name: str, variants: Mapping[str, Recorded], bundles: Mapping[Path, str]
+        self, name: str, variants: Mapping[str, Recorded | Label], bundles: Bundles
     ) -> None:
         """Write a module of a JIT or of `kernelpkg.get()`, whose variants are given by identity."""
-        several = len(variants) > 1
         try:
-            self._write([v._replace(suffix=f"+{i[:8]}" * several) for i, v in variants.items()])
+            self._write(name, variants)
             self._result.bundles.update(bundles)
         except KernelpkgError as error:
             self._fail(name, error)
 
     def note_gaps(self, work: Path) -> None:
         """Say which modules the recording lacks."""
-        for label in asked.labels(work):
-            log.warn(f"the recording lacks {label}, which has no sources; name it to `run` too")
         events = journal.read(work)
         if prebuilt := sum(event.reason == journal.FROM_WHEEL for event in events):
             log.warn(
@@ -157,7 +157,8 @@ class _Writer:
             if files:
                 if found := evidence.keys.get(adapter.name):
                     files.append((f"files/{keys.FILE_NAME}", keys.encode(found)))
-                self._write([Recorded(self._manifest(adapter), files)])
+                manifest = self._manifest(adapter)
+                self._write(manifest.name, {"": Recorded(manifest, files)})
         except KernelpkgError as error:
             self._fail(adapter.name, error)
 
@@ -205,8 +206,9 @@ class _Writer:
             requires=requires,
         )
 
-    def _write(self, variants: Sequence[Recorded]) -> None:
-        self._result.manifests.extend(write_module(variants, self._output.folder, self._secrets))
+    def _write(self, name: str, variants: Mapping[str, Recorded | Label]) -> None:
+        paths = write_module(name, variants, self._output.folder, self._secrets)
+        self._result.manifests.extend(paths)
 
     def _fail(self, what: str, error: KernelpkgError) -> None:
         self._result.errors.append(

@@ -14,10 +14,16 @@ from kernelpkg.capture.temporary import DRAFT, sweep, temporary_folder
 from kernelpkg.errors import InputError
 from kernelpkg.files import unique_name, writing_to
 from kernelpkg.model import codec
+from kernelpkg.model.lockfile import Pin
 from kernelpkg.model.manifest import FILE_NAME, Manifest
 from kernelpkg.model.names import slug
+from kernelpkg.sources.find import LABEL_FILE
 from kernelpkg.sources.local import bind
 from kernelpkg.sources.recorded import HEADER, POINTER, manifest_in
+
+# The version of each bundle of a recording's modules: by its folder in the cache or, for one that
+# a registry has under that version already, by its pin.
+Bundles = dict[Path | Pin, str]
 
 
 class Recorded(NamedTuple):
@@ -25,8 +31,14 @@ class Recorded(NamedTuple):
 
     manifest: Manifest
     files: Iterable[tuple[str, bytes]]
-    suffix: str = ""  # tells the folders of a module's variants apart
     within: str = ""  # the subfolder of its manifest, if it has files above that
+
+
+class Label(NamedTuple):
+    """A module that was asked for as `name==version`. It has no sources to write."""
+
+    name: str
+    version: str
 
 
 def prepare_output(out: Path) -> None:
@@ -38,19 +50,21 @@ def prepare_output(out: Path) -> None:
             (trial / FILE_NAME).write_text(HEADER)
 
 
-def write_module(variants: Sequence[Recorded], out: Path, secrets: Mapping[str, str]) -> list[Path]:
+def write_module(
+    module: str, variants: Mapping[str, Recorded | Label], out: Path, secrets: Mapping[str, str]
+) -> list[Path]:
     """Replace the earlier recording of one module in `out`, and return the new manifests' paths.
 
-    The old folders are moved away only when the new ones are complete.
+    `variants` are given by identity. The old folders go only when the new ones are complete.
     """
-    name = slug(variants[0].manifest.name)
+    name = slug(module)
     old = [*out.glob(name), *out.glob(f"{name}+*")]
     for folder in old:
         if not _is_untouched_recording(folder):
             raise InputError(f"{folder} is in the way, and is not a recording", "choose another -o")
-    names = [name + variant.suffix for variant in variants]
+    names = [f"{name}+{identity[:8]}" for identity in variants] if len(variants) > 1 else [name]
     with writing_to(out), temporary_folder(out, DRAFT) as draft:
-        for variant, folder_name in zip(variants, names, strict=True):
+        for variant, folder_name in zip(variants.values(), names, strict=True):
             _write_folder(variant, draft / folder_name, secrets)
         for folder in old:
             folder.rename(draft / unique_name())
@@ -70,13 +84,17 @@ def secret_error(name: str, content: bytes, secrets: Mapping[str, str]) -> Input
     )
 
 
-def _write_folder(module: Recorded, folder: Path, secrets: Mapping[str, str]) -> None:
+def _write_folder(module: Recorded | Label, folder: Path, secrets: Mapping[str, str]) -> None:
     def write(name: str, content: bytes) -> None:
         if error := secret_error(name, content, secrets):
             raise error
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
+    if isinstance(module, Label):
+        text = tomli_w.dumps({"format": codec.FORMAT, **module._asdict()})
+        write(LABEL_FILE, f"{HEADER}\n{text}".encode())
+        return
     for name, content in module.files:
         write(name, content)
     manifest = module.manifest

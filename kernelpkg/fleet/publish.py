@@ -76,10 +76,14 @@ class AppPublisher:
         """Publish a recording, unless one of the versions whose entries it `repeats` is yanked."""
         self._check_yanks(self._index(self._name), repeats)
         parts = [read_part(path, recording.folder, self._adapters) for path in recording.manifests]
-        modules = [
-            self._adopt(open_entry(path), label) for path, label in recording.bundles.items()
-        ]
-        pins = [Pin(name, b.versions[0], b.target, b.key, b.digest) for name, b in modules]
+        modules, pins = [], []
+        for bundle, label in recording.bundles.items():
+            if isinstance(bundle, Pin):
+                self._warn_if_elsewhere(bundle)
+                pins.append(bundle)
+            else:
+                modules.append(self._adopt(open_entry(bundle), label))
+        pins += (Pin(name, b.versions[0], b.target, b.key, b.digest) for name, b in modules)
         self._settle()
         for round_ in range(_ROUNDS):
             began = time.monotonic()
@@ -120,6 +124,18 @@ class AppPublisher:
             self._writer.update(bundle.name, lambda index: index.with_listing(new))
             listing = new
         return bundle.name, listing
+
+    def _warn_if_elsewhere(self, pin: Pin) -> None:
+        """Warn if a `name==version` came from another registry.
+
+        It is not copied: a pod would find the copy first, and miss a yank of the original.
+        """
+        if not self._index(pin.name).labelled(pin.version):
+            label = f"{pin.name}=={pin.version}"
+            log.warn_once(
+                f"{self._name} lists {label}, which {self._registry.url} lacks; give pods its "
+                f"registry too, or copy it with `kernelpkg mirror {label}`"
+            )
 
     def _keep_listed(self, name: str, listing: Listing) -> None:
         """List a module again if `prune` removed it before a version came to need it."""

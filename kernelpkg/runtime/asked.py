@@ -2,9 +2,8 @@
 
 Each has a folder in the journal, for one install path and one GPU:
 
-    asked/ID/module.json     its manifest, its roots, the host, and the folder of its bundle
+    asked/ID/module.json     its label, the host, its bundle's folder, and any manifest and roots
     asked/ID/files/PATH      if they are small: a copy of its own files, in case they are removed
-    asked/ID.label           instead, for `name==version`: that text
 """
 
 import os
@@ -28,14 +27,14 @@ from kernelpkg.sources.find import Wanted
 from kernelpkg.sources.local import Sources, bind
 from kernelpkg.sources.snapshot import own_inputs
 
-_TOP, _MODULE, _FILES, _LABEL = "asked", "module.json", "files", ".label"
+_TOP, _MODULE, _FILES = "asked", "module.json", "files"
 _MOST_FILES, _MOST_BYTES = 200, 4 << 20  # that `get()` spends its caller's time on copying
 
 
 class Asked(NamedTuple):
     """One module as one process had it, with the settings that it was asked for under."""
 
-    sources: Sources
+    wanted: Wanted
     arch: Arch
     settings: Settings
     entry: Entry | None
@@ -44,13 +43,10 @@ class Asked(NamedTuple):
 def keep(settings: Settings, wanted: Wanted, host: Host, entry: Entry | None) -> None:
     """Keep a module in a journal that takes manifests. Call it again when the module is ready."""
     assert settings.journal
-    top, sources = settings.journal / _TOP, wanted.sources
+    sources = wanted.sources
     try:
-        if sources is None:
-            label = f"{wanted.name}=={wanted.version}"
-            write_atomically(top / f"{codec.digest_of(label)}{_LABEL}", label.encode())
-        elif sources.vendored:
-            _keep_sources(top, sources, _describe(sources, host, entry, settings))
+        if sources is None or sources.vendored:
+            _write(settings.journal / _TOP, sources, _describe(wanted, host, entry, settings))
         else:  # a JIT's module, which is kept as its hook keeps it
             journal.keep_manifest(settings, sources, entry.bundle.inputs if entry else None)
             if entry:
@@ -61,23 +57,16 @@ def keep(settings: Settings, wanted: Wanted, host: Host, entry: Entry | None) ->
 
 
 def read(work: Path, settings: Settings) -> list[Asked]:
-    """Return the modules with sources that a journal has kept. Warn of any whose files are lost."""
+    """Return the modules that a journal has kept. Warn of any whose files are lost."""
     paths = sorted(work.glob(f"{_TOP}/*/{_MODULE}"))
     found = (_parse(codec.decode(p.read_bytes(), str(p), dict), p.parent, settings) for p in paths)
     return list(filter(None, found))
 
 
-def labels(work: Path) -> list[str]:
-    """Return each `name==version` that was asked for."""
-    return sorted(path.read_text() for path in work.glob(f"{_TOP}/*{_LABEL}"))
-
-
-def _describe(sources: Sources, host: Host, entry: Entry | None, settings: Settings) -> Json:
-    return {
-        "table": sources.manifest.to_table(),
-        "key": sources.key,
-        "roots": dict(sources.roots),
-        "vendored": sources.vendored,
+def _describe(wanted: Wanted, host: Host, entry: Entry | None, settings: Settings) -> Json:
+    document: Json = {
+        "name": wanted.name,
+        "version": wanted.version,
         "entry": entry and str(entry.path),
         "arch": str(host.arch),
         "cuda": host.cuda and str(host.cuda),
@@ -85,15 +74,23 @@ def _describe(sources: Sources, host: Host, entry: Entry | None, settings: Setti
         "on_miss": settings.on_miss,
         "lock": settings.lock and str(settings.lock),
     }
+    if sources := wanted.sources:
+        document["sources"] = {
+            "table": sources.manifest.to_table(),
+            "key": sources.key,
+            "roots": dict(sources.roots),
+            "vendored": sources.vendored,
+        }
+    return document
 
 
-def _keep_sources(top: Path, sources: Sources, document: Json) -> None:
+def _write(top: Path, sources: Sources | None, document: Json) -> None:
     if (folder := top / codec.digest_of(document)[:32]).exists():
         return
     draft = top.parent / unique_name()
     write_atomically(draft / _MODULE, codec.encode(document))
     try:
-        for path in _inputs_if_small(sources):
+        for path in _inputs_if_small(sources) if sources else ():
             os.makedirs(os.path.dirname(copy := f"{draft}/{_FILES}{path}"), exist_ok=True)
             shutil.copyfile(path, copy)
     except OSError:  # as on a full disk; the originals will do
@@ -117,12 +114,8 @@ def _parse(document: Json, folder: Path, settings: Settings) -> Asked | None:
     entry = None
     with suppress(FormatError):  # gc has removed it
         entry = open_entry(Path(document["entry"])) if document["entry"] else None
-    sources = _sources_at(document["roots"][refs.OWN], document)
-    if sources is None or (entry and sources.differences(entry.bundle.inputs)):
-        copy = f"{folder}/{_FILES}{document['roots'][refs.OWN]}"
-        sources = _sources_at(copy, document) if (folder / _FILES).is_dir() else None
-    if sources is None:
-        name = document["table"]["name"]
+    name, sources = document["name"], None
+    if "sources" in document and not (sources := _unchanged(document["sources"], folder, entry)):
         log.warn_once(f"the recording lacks {name}, whose files changed after it was asked for")
         return None
     arch = parse_arch(document["arch"])
@@ -133,7 +126,16 @@ def _parse(document: Json, folder: Path, settings: Settings) -> Asked | None:
         on_miss=document["on_miss"],
         lock=codec.optional(document, "lock", Path),
     )
-    return Asked(sources, arch, settings, entry)
+    return Asked(Wanted(name, document["version"], sources), arch, settings, entry)
+
+
+def _unchanged(document: Json, folder: Path, entry: Entry | None) -> Sources | None:
+    """Return the sources that were asked for: the originals, or else the journal's copy."""
+    own = document["roots"][refs.OWN]
+    sources = _sources_at(own, document)
+    if sources and not (entry and sources.differences(entry.bundle.inputs)):
+        return sources
+    return _sources_at(f"{folder}/{_FILES}{own}", document) if (folder / _FILES).is_dir() else None
 
 
 def _sources_at(own: str, document: Json) -> Sources | None:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from kernelpkg.errors import FormatError, InputError
 from kernelpkg.files import list_folder, read_users_file
-from kernelpkg.model import limits, user_toml
+from kernelpkg.model import codec, limits, user_toml
 from kernelpkg.model.arch import Arch, Cuda
 from kernelpkg.model.host import Host, Target
 from kernelpkg.model.lockfile import Pin, Pins, parse_lock
 from kernelpkg.model.manifest import FILE_NAME
-from kernelpkg.model.names import check_name, is_name, split_pin
+from kernelpkg.model.names import check_name, check_version, is_name, split_pin
 from kernelpkg.sources.local import Sources, load_sources
 
 # Gives a name's sources for a target, whose `cuda` is None where the host has not declared one,
@@ -21,6 +21,8 @@ Provider = Callable[[str, Target, str | None], Sources]
 IsApp = Callable[[str], bool]
 # Gives the sources of each module of a set, by its name. A set's modules depend on the target.
 SetProvider = Callable[[Target, str | None], Mapping[str, Sources]]
+
+LABEL_FILE = "module.label"  # in a recording, in place of the manifest of a `name==version`
 
 _PACKAGE = Path(__file__).parents[1]
 _MOST_FOLDERS = 20_000
@@ -163,10 +165,11 @@ def find_all(texts: Sequence[str], pins: Pins = None, is_app: IsApp | None = Non
 def find(text: str, pins: Pins = None, is_app: IsApp | None = None) -> list[Spec]:
     """Return the modules that `text` names. `topk` is the built-in one, and `./topk` a path.
 
-    `is_app` is asked about a name that nothing else answers to.
+    `is_app` is asked about a name that nothing else answers to. A caller that takes no APP gets
+    only those of a recording's modules that have sources.
     """
     if text in builtin_names():
-        return [_from_file(builtin_folder() / text / FILE_NAME)._replace(argument=text)]
+        return [from_file(builtin_folder() / text / FILE_NAME)._replace(argument=text)]
     path = os.path.expanduser(text)
     if "://" in text and not os.path.exists(path):  # not quoted: it may hold a password
         raise InputError("a URL was given in place of a module", "put --registry before it")
@@ -182,17 +185,16 @@ def find(text: str, pins: Pins = None, is_app: IsApp | None = None) -> list[Spec
         return [Spec(text, version) for version in versions]
     if is_app and pins is None and is_name(text) and not _holds_manifests(path) and is_app(text):
         return [Spec(text, argument=text)]
-    if os.path.isdir(path):
-        return [_from_file(file) for file in manifests_in(path)]
     if os.path.exists(path):
-        return [_from_file(Path(path))]
+        files = manifests_in(path) if os.path.isdir(path) else [Path(path)]
+        return [from_file(file) for file in files if is_app or file.name != LABEL_FILE]
     names = {*builtin_names(), *(pin.name for pin in pins or ())}
     hint = f"name a manifest, a folder or NAME==VERSION, or {user_toml.nearest(text, names)}"
     raise InputError(f"unknown module {text!r}", user_toml.suggest(text, names) or hint)
 
 
 def _is_manifest(path: str) -> bool:
-    return path.endswith(".toml") or os.path.isfile(f"{path}/{FILE_NAME}")
+    return path.endswith((".toml", f"/{LABEL_FILE}")) or os.path.isfile(f"{path}/{FILE_NAME}")
 
 
 def check_app_name(name: str) -> str:
@@ -210,13 +212,28 @@ def _holds_manifests(path: str) -> bool:
         return False
 
 
-def _from_file(path: Path) -> Spec:
+def from_file(path: Path) -> Spec:
+    """Return the module that a manifest describes, or that a recording's label file names."""
+    if path.name == LABEL_FILE:
+        return _read_label(path)
     sources = load_sources(path)
     return Spec(sources.manifest.name, sources.manifest.version, sources, os.path.abspath(path))
 
 
+def _read_label(path: Path) -> Spec:
+    def read(table: codec.Json) -> Spec:
+        name, version = (codec.expect(table[key], str) for key in ("name", "version"))
+        return Spec(check_name(name), check_version(version))
+
+    data = read_users_file(path, limits.MANIFEST_BYTES)
+    try:
+        return codec.decode(data, str(path), read, limits.MANIFEST_BYTES, user_toml.parse_toml)
+    except FormatError as error:
+        raise InputError(error.message, "record it again") from None
+
+
 def manifests_in(top: str) -> list[Path]:
-    """Return the manifests under `top`. The search does not go below a folder that has one."""
+    """Return the manifests and label files under `top`. The search does not go below a manifest."""
     found = []
     for count, (folder, subfolders, files) in enumerate(os.walk(top, followlinks=True)):
         if count == _MOST_FOLDERS:
@@ -225,6 +242,8 @@ def manifests_in(top: str) -> list[Path]:
         if FILE_NAME in files:
             found.append(Path(folder, FILE_NAME))
             subfolders.clear()
+        elif LABEL_FILE in files:
+            found.append(Path(folder, LABEL_FILE))
     if not found:
         raise InputError(f"{top} holds no {FILE_NAME}", "`kernelpkg init FILE.cu` writes one")
     return found

@@ -3,6 +3,7 @@
 A recording holds a module's generated files, and only names those of installed packages.
 """
 
+import os
 import re
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from kernelpkg.model import manifest as manifests
 from kernelpkg.model.identity import Inputs, summarise
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.names import check_member
-from kernelpkg.sources.find import Spec
+from kernelpkg.sources.find import LABEL_FILE, Spec
 
 HEADER = "# Written by `kernelpkg record`."  # the first line of a recorded manifest
 FILE_NAME = "recorded.json"
@@ -25,7 +26,9 @@ _VERSION_IN_HEADER = re.compile(rf"{re.escape(HEADER)} Build it with FlashInfer 
 
 
 def manifest_in(folder: Path) -> Path:
-    """Return the manifest of a recorded module. One that reads `../` has it in a subfolder."""
+    """Return a recorded module's manifest or label file. With `../`, it is in a subfolder."""
+    if os.path.isfile(folder / LABEL_FILE):
+        return folder / LABEL_FILE
     try:
         return folder / check_member(
             read_bounded(folder / POINTER, limits.MIB).decode().strip("\n")

@@ -101,18 +101,70 @@ def test_an_app_never_publishes_what_a_library_supplied(how, package, registry, 
 
 
 @pytest.mark.slow
-def test_files_that_are_gone_by_the_end_and_a_label(package, registry):
-    publish(write_module("published", name="published"), registry)
+def test_files_that_are_gone_by_the_end(package):
     script = """
 import kernelpkg, shutil
-kernelpkg.get("published==1.0")
 kernelpkg.switch("temporary", fast=print, fallback=print)
 shutil.rmtree("temporary")
 """
     key = load_sources(write_module("temporary") / "module.toml").key
-    result = wrapped("record", "-o", "out", script=script, env={"KERNELPKG_REGISTRY": registry})
+    result = wrapped("record", "-o", "out", script=script)
     assert [load_sources(Path(path)).key for path in result["manifests"]] == [key]
-    assert "lacks published==1.0" in result["stderr"] and "never ready" not in result["stderr"]
+    assert "never ready" not in result["stderr"]
+
+
+BY_LABEL = "import kernelpkg; kernelpkg.get('team/data==1.0')"
+
+
+@pytest.fixture
+def labelled(package, registry):
+    """The flag of a registry that has team/data==1.0."""
+    publish(write_module("data", name="team/data"), registry)
+    return "--registry", registry
+
+
+def test_an_app_holds_a_module_that_was_asked_for_by_label(labelled, tmp_path):
+    first = wrapped("run", "chat", *labelled, "--push", script=BY_LABEL)
+    assert not first["warm"] and first["push"] == {"version": "1", "error": None}
+    second = wrapped("run", "chat", *labelled, script=BY_LABEL, env=pod(tmp_path))
+    assert second["warm"] and outcomes(second) == [("team/data", "served")]
+    assert not second["unused"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["chat", "./out"])
+def test_every_command_takes_a_recorded_label(name, labelled, registry, tmp_path):
+    script = f"{BY_LABEL}; kernelpkg.get('team/data==9'); kernelpkg.get('./data')"
+    words = "record", "-o", "out", "--name", "chat", "--publish", registry
+    for _ in range(2):
+        recording = wrapped(*words, script=script, env={"KERNELPKG_REGISTRY": registry})
+        assert "lacks team/data==9, which was never ready" in recording["stderr"]
+        assert len(recording["manifests"]) == 2 and recording["version"] == "1"
+    for modules in ["out"], recording["manifests"]:
+        assert len(report("build", *modules, "--publish", registry)["cells"]) == 1
+    assert wrapped("run", name, *labelled, script=BY_LABEL, env=pod(tmp_path))["warm"]
+
+    publish(write_module("new", name="team/data", version="2", files={"a": b"2"}), registry)
+    kernelpkg("prune", *labelled, "--keep-versions", "1")
+    kernelpkg("mirror", name, *labelled, "--to", "copy")
+    kernelpkg("lock", name, "--registry", "copy", "-o", "lock")
+    for how, modules in (pod(tmp_path, "a"), [name]), (pod(tmp_path, "b"), ["--lock", "lock"]):
+        kernelpkg("download-kernels", *modules, "--registry", "copy", env=how)
+        strict = how | {"KERNELPKG_ON_MISS": "error"}
+        assert wrapped("run", *modules, script=BY_LABEL, env=strict)["warm"]
+
+
+@pytest.mark.slow
+def test_a_label_of_another_registry_is_not_copied(labelled, registry, tmp_path):
+    (ours := tmp_path / "ours").mkdir()
+    both = "--registry", ours, *labelled
+    first = wrapped("run", "chat", *both, "--push", script=BY_LABEL)
+    assert "kernelpkg mirror team/data==1.0" in first["stderr"]
+    assert [path.name for path in ours.glob("index/*")] == ["chat.json"]
+    assert wrapped("run", "chat", *both, script=BY_LABEL, env=pod(tmp_path))["warm"]
+    kernelpkg("yank", "team/data==1.0", *labelled, "--reason", "wrong")
+    late = wrapped("run", "chat", *both, script=BY_LABEL, env=pod(tmp_path, "late"))
+    assert not late["warm"] and "wrong" in late["unused"]["team/data"]
 
 
 @pytest.mark.slow
