@@ -17,7 +17,6 @@ from kernelpkg.capture.on_disk import OnDisk, read_on_disk
 from kernelpkg.errors import InputError
 from kernelpkg.model.lockfile import Pins
 from kernelpkg.model.manifest import FILE_NAME
-from kernelpkg.model.names import unslug
 from kernelpkg.settings import Settings, config_file, load_settings, read_table
 from kernelpkg.sources.find import (
     Spec,
@@ -29,7 +28,7 @@ from kernelpkg.sources.find import (
     read_pins,
 )
 from kernelpkg.sources.shipped import locked_modules
-from kernelpkg.supply.apps import is_cached, manifests_of
+from kernelpkg.supply.apps import current_manifests, is_cached, module_in
 
 
 def read_settings(flags: Mapping[str, Any]) -> tuple[Settings, InputError | None]:
@@ -92,14 +91,14 @@ def parts_of(
     """
     parts: list[Spec | OnDisk] = []
     faults = {}
-    for folder, path in manifests_of(version).items():
+    for folder, path in current_manifests(version).items():
         if cache := read_on_disk(path, adapters):
             parts += [cache] * fits
             continue
         try:
             spec = from_file(path)
         except InputError as error:
-            faults[unslug(folder.partition("+")[0])] = error
+            faults[module_in(folder)] = error
             continue
         if fits:
             parts.append(spec)

@@ -152,7 +152,8 @@ def _files_of(sources: Sources, entry: Entry | None) -> Iterator[tuple[str, Path
         if refs.split(ref)[0] == refs.OWN and hash_source(path := sources.locate(ref)) == digest:
             yield os.path.normpath(ref), Path(path)
     if sources.manifest.kind != "files":
-        yield recorded.FILE_NAME, recorded.encode_inputs(sources.manifest, entry.bundle.inputs)
+        notes = recorded.encode_inputs(sources.manifest, entry.bundle.inputs, entry.bundle.requires)
+        yield recorded.FILE_NAME, notes
     for name in (RECORD_NAME, *entry.bundle.files) if entry.is_vendored else ():
         yield f"{Path(FILE_NAME).stem}{VENDORED}/{entry.path.name}/{name}", entry.path / name
 

@@ -5,6 +5,7 @@ A recording holds a module's generated files, and only names those of installed 
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from kernelpkg import log
@@ -16,7 +17,7 @@ from kernelpkg.model import manifest as manifests
 from kernelpkg.model.identity import Inputs, summarise
 from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.names import check_member
-from kernelpkg.sources.find import LABEL_FILE, Spec
+from kernelpkg.sources.find import LABEL_FILE, Spec, from_file
 
 HEADER = "# Written by `kernelpkg record`."  # the first line of a recorded manifest
 FILE_NAME = "recorded.json"
@@ -37,10 +38,31 @@ def manifest_in(folder: Path) -> Path:
         return folder / manifests.FILE_NAME
 
 
-def encode_inputs(manifest: Manifest, inputs: Inputs) -> bytes:
-    """Return the content of `recorded.json`: the label, and the packages' files that were read."""
+def encode_inputs(manifest: Manifest, inputs: Inputs, requires: Mapping[str, str] = {}) -> bytes:
+    """Return the content of `recorded.json`: the label, and what the build had of packages.
+
+    That is the files that it read, and the releases that its bundle `requires`.
+    """
     files = {r: d for r, d in inputs.files.items() if refs.split(r)[0] not in (None, refs.OWN)}
-    return codec.encode({"version": manifest.version, "files": files})
+    packages = {n.partition(":")[2]: v for n, v in requires.items() if n.startswith("package:")}
+    document = {"version": manifest.version, "files": files}
+    return codec.encode(document | ({"packages": packages} if packages else {}))
+
+
+def is_for_other_packages(manifest: Path) -> bool:
+    """Return True if a module was recorded with packages that are absent or differ here.
+
+    A JIT's module is built with whichever are here, as after a patch to one of its headers.
+    """
+    try:
+        sources, path = from_file(manifest).sources, manifest.with_name(FILE_NAME)
+        if sources is None or sources.manifest.generated or not path.is_file():
+            return False
+        _, files, packages = _read_inputs(path)
+        releases = {name: package_version(name) for name in packages}
+        return releases != packages or bool(sources.changed_files(files))
+    except InputError:
+        return True
 
 
 def check_recorded(spec: Spec, label: str | None, publishing: bool) -> None:
@@ -55,11 +77,7 @@ def check_recorded(spec: Spec, label: str | None, publishing: bool) -> None:
     if not path.is_file():
         _check_header(spec)
         return
-    version, files = codec.decode(
-        read_users_file(path, limits.RECORD_BYTES),
-        str(path),
-        lambda document: (document["version"], codec.expect_table(document["files"], str)),
-    )
+    version, files, _ = _read_inputs(path)
     if changed := spec.sources.changed_files(files):
         roots = sorted({root for change in changed for root in refs.roots_in(change)})
         message = (
@@ -73,6 +91,20 @@ def check_recorded(spec: Spec, label: str | None, publishing: bool) -> None:
                 f"label of their own with --label {version.partition('+')[0]}+patched",
             )
         log.warn(message)
+
+
+def _read_inputs(path: Path) -> tuple[str, dict[str, str], dict[str, str]]:
+    """Return the label, the files and the packages' releases in a `recorded.json`."""
+
+    def read(document: codec.Json) -> tuple[str, dict[str, str], dict[str, str]]:
+        files, packages = document["files"], document.get("packages", {})
+        return (
+            document["version"],
+            codec.expect_table(files, str),
+            codec.expect_table(packages, str),
+        )
+
+    return codec.decode(read_users_file(path, limits.RECORD_BYTES), str(path), read)
 
 
 def _has_header(spec: Spec) -> bool:

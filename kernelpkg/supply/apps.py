@@ -1,5 +1,6 @@
 """Tell an APP from a mistyped module, and get an APP together with its modules."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -9,10 +10,12 @@ from kernelpkg.cache.labels import numbered
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import InputError, RegistryError
 from kernelpkg.model import app
+from kernelpkg.model.bundle import Bundle
+from kernelpkg.model.names import unslug
 from kernelpkg.settings import Settings
 from kernelpkg.sources import shipped
-from kernelpkg.sources.find import Wanted, find, find_all, read_pins
-from kernelpkg.sources.recorded import manifest_in
+from kernelpkg.sources.find import Spec, find_all, from_file, read_pins
+from kernelpkg.sources.recorded import is_for_other_packages, manifest_in
 from kernelpkg.supply.status import ModuleStatus, on_each_host
 
 Get = Callable[[Sequence[ModuleStatus]], list[ModuleStatus]]
@@ -55,9 +58,23 @@ def manifests_of(version: Entry) -> dict[str, Path]:
     return {folder: manifest_in(version.path / folder) for folder in folders}
 
 
-def shipped_in(version: Entry) -> list[str]:
-    """Return the manifests of the modules in an APP whose libraries supply their bundles."""
-    return [str(p) for folder, p in manifests_of(version).items() if folder.endswith(shipped.MARK)]
+def module_in(folder: str) -> str:
+    """Return the name of the module in a folder of a version of an APP."""
+    return unslug(folder.partition("+")[0])
+
+
+def current_manifests(version: Entry) -> dict[str, Path]:
+    """Return `manifests_of`, less each for other packages whose module has one for this host's.
+
+    A push after an upgrade keeps a module's earlier manifest, for the pods that are not upgraded.
+    """
+    manifests = manifests_of(version)
+    counts = Counter(map(module_in, manifests))
+    other = {
+        f for f, p in manifests.items() if counts[module_in(f)] > 1 and is_for_other_packages(p)
+    }
+    met = {module_in(folder) for folder in manifests.keys() - other}
+    return {f: p for f, p in manifests.items() if not (f in other and module_in(f) in met)}
 
 
 def with_members(get: Get, wants: Sequence[ModuleStatus], cache: Cache) -> list[ModuleStatus]:
@@ -65,23 +82,39 @@ def with_members(get: Get, wants: Sequence[ModuleStatus], cache: Cache) -> list[
     statuses = one_version_each(get(wants), cache)
     asked = {(s.wanted.name, s.wanted.version, s.host.arch) for s in statuses}
     members = {
-        (pin.name, pin.version, status.host.arch): ModuleStatus(
-            Wanted(pin.name, pin.version, flags=status.wanted.flags), status.host
+        (spec.name, spec.argument or spec.version, status.host.arch): ModuleStatus(
+            spec._replace(flags=status.wanted.flags).on(status.host), status.host
         )
         for status in statuses
         if status.bundle and status.bundle.is_app
-        for pin in app.members(status.bundle)
+        for spec in _members(status.bundle, status.entry)
     }
-    for status in statuses:
-        for path in shipped_in(status.entry) if status.entry and status.entry.bundle.is_app else ():
-            try:
-                own = find(path)[0]._replace(flags=status.wanted.flags).on(status.host)
-            except InputError as error:  # its package is not installed here
-                log.warn_once(f"a module of {status.wanted.name} is left out: {error.message}")
-            else:
-                members[own.name, path, status.host.arch] = ModuleStatus(own, status.host)
     more = [status for key, status in members.items() if key not in asked]
     return statuses + (get(more) if more else [])
+
+
+def _members(version: Bundle, entry: Entry | None) -> list[Spec]:
+    """Return the modules of a version of an APP that this host needs, most of them by label.
+
+    One with several labels may have been built with other packages too. Its manifests then tell.
+    """
+    labels = list(dict.fromkeys(Spec(pin.name, pin.version) for pin in app.members(version)))
+    counts = Counter(label.name for label in labels)
+    found = []
+    for folder, path in current_manifests(entry).items() if entry else ():
+        is_shipped = folder.endswith(shipped.MARK)
+        if not (is_shipped or counts[module_in(folder)] > 1):
+            continue
+        try:
+            spec = from_file(path)
+        except InputError as error:  # its package is not installed here
+            if is_shipped:
+                log.warn_once(f"a module of {version.name} is left out: {error.message}")
+            continue
+        if is_shipped or not (spec.sources and spec.sources.manifest.generated):
+            found.append(spec)
+    told = {spec.name for spec in found if counts[spec.name] > 1}
+    return [label for label in labels if label.name not in told] + found
 
 
 def one_version_each(statuses: Sequence[ModuleStatus], cache: Cache) -> list[ModuleStatus]:

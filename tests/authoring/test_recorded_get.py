@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from kernelpkg.model.identity import Inputs
+from kernelpkg.sources import recorded
 from kernelpkg.sources.local import load_sources
 from tests.support.bundles import publish, write_module
 from tests.support.program import REPO, edit, eventually, finish, kernelpkg, report, start
@@ -242,3 +244,57 @@ def test_the_commands_own_settings_hold_after_it_ends(setting, stalled):
     command = "env", f"KERNELPKG_{setting}", sys.executable, "-c", f"try: {ASK}\nexcept: pass"
     kernelpkg("record", "-o", "out", "--", *command)
     assert stalled.requests == [] and Path("out/data/module.toml").is_file()
+
+
+@pytest.fixture
+def dependent(package):
+    """A module whose header is in another package, `deplib`."""
+    module = with_scale(package)
+    (package / "include").rename(package.parent / "deplib")
+    edit(module / "module.toml", '"../include"', '"${deplib}"')
+    return module
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["built", "vendored", "same source"])
+def test_an_app_serves_pods_before_and_after_an_upgrade(how, dependent, registry, tmp_path):
+    where = "--registry", registry
+    if how == "vendored":
+        kernelpkg("build", dependent, "--vendor", "--arch", "9.0")
+    wrapped("record", "--name", "chat", "--publish", registry)
+    before = pod(tmp_path, "before")
+    edit(tmp_path / "site" / "deplib" / "factor.cuh", "2.0f", "3.0f")
+    if how != "same source":
+        edit(dependent / "scale.cu", "#include", "// new\n#include")
+    assert wrapped("run", "chat", *where, "--push")["push"]["version"] == "2"
+
+    for env in before, pod(tmp_path, "after"):
+        kernelpkg("download-kernels", "chat", *where, env=env)
+        kernelpkg("status", "chat", env=env)
+        kernelpkg("lock", "chat", *where, "-o", "lock", env=env)
+        for lock in (), ("--lock", "lock"):
+            result = wrapped("run", "chat", *lock, env=env | {"KERNELPKG_ON_MISS": "error"})
+            assert result["warm"] and not result["unused"]
+
+
+def test_another_release_of_a_linked_package_is_another_package(package):
+    manifest = write_module("data") / "module.toml"
+    sources = load_sources(manifest)
+    for release, expected in (pytest.__version__, False), ("0.1", True):
+        notes = recorded.encode_inputs(
+            sources.manifest, Inputs({}, ()), {"package:pytest": release}
+        )
+        manifest.with_name(recorded.FILE_NAME).write_bytes(notes)
+        assert recorded.is_for_other_packages(manifest) is expected
+
+
+@pytest.mark.slow
+def test_an_app_is_mirrored_without_its_libraries_packages(dependent, registry):
+    kernelpkg("build", dependent, "--vendor", "--arch", "9.0")
+    wrapped("record", "--name", "chat", "--publish", registry)
+    bare, where = {"PYTHONPATH": ""}, ("--registry", registry)
+    for words in ("mirror", "chat", "--to", "copy"), ("diff", "chat", "chat==1"):
+        assert "scale of chat is left out" in kernelpkg(*words, *where, env=bare).stderr
+    refused = kernelpkg("lock", "chat", *where, "-o", "lock", env=bare, code=1)
+    assert "where the APP runs" in refused.stderr
+    assert wrapped("run", "chat", "--registry", "./copy")["warm"]
