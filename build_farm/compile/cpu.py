@@ -12,7 +12,7 @@ _X86 = (
     "avx512vbmi avx512_vbmi2 avx512_vnni avx512_bitalg avx512_vpopcntdq avx512_bf16 avx512_fp16 "
     "avx512_vp2intersect avx_vnni amx_tile amx_int8 amx_bf16"
 )
-_ARM = "aes atomics crc32 sha2 sha3 sme sve sve2"
+_ARM = "aes atomics crc32 frint sha2 sha3 sha512 sm3 sm4 sme sve sve2"
 # From g++'s macro, in lower case and without underscores, to the name in /proc/cpuinfo.
 _FLAGS = {
     **{name.replace("_", ""): name for name in _X86.split()},
@@ -27,6 +27,12 @@ _FLAGS = {
     "armfeaturefp16vectorarithmetic": "asimdhp",
     "armfeaturebf16vectorarithmetic": "bf16",
     "armfeaturematmulint8": "i8mm",
+    "armfeaturefp16scalararithmetic": "fphp",
+    "armfeaturefp16fml": "asimdfhm",
+    "armfeaturecomplex": "fcma",
+    "armfeaturejcvt": "jscvt",
+    "armfeaturercpc": "lrcpc",
+    "armfeaturesve2bitperm": "svebitperm",
 }
 
 

@@ -60,7 +60,7 @@ def make_plan(
         slot._replace(spec=member)
         for spec in matrix.specs
         for slot in _slots(spec, matrix)
-        for member in spec.members(slot.arch, slot.cuda or matrix.default_cuda)
+        for member in spec.members(slot.arch, slot.cuda or matrix.default_cuda, matrix.platform.cpu)
     ]
     # A shard's cells depend on the matrix alone, never on a machine or on what is published.
     order = sorted(range(len(slots)), key=lambda n: (slots[n].spec.name, str(slots[n][1:3])))

@@ -19,7 +19,7 @@ from kernelpkg.cache.layers import Cache
 from kernelpkg.cache.locks import exclusive
 from kernelpkg.cache.scratch import discard, scratch
 from kernelpkg.errors import HostError
-from kernelpkg.files import make_folder, share
+from kernelpkg.files import make_folder, share, write_atomically
 from kernelpkg.model.arch import Cuda
 from kernelpkg.model.platform import Platform
 from kernelpkg.settings import Settings
@@ -91,6 +91,14 @@ def _install_gxx(cuda: Cuda, platform: Platform, cache: Cache, settings: Setting
     home = cache.folder(INSTALLED) / cpu / f"gxx-{gxx}-glibc-{glibc}"
     with _replacing(home, what, cache, settings) as staged:
         _download(what, _conda(what, f"install micromamba{other}", packages, staged), staged)
+        _remove_rpath(staged)
+
+
+def _remove_rpath(prefix: Path) -> None:
+    """Stop conda's g++ from linking with `prefix` as an rpath. It splits that path at a space."""
+    for specs in prefix.glob("lib/gcc/*/*/specs"):
+        text = specs.read_bytes().replace(b"-rpath %s/lib" % os.fsencode(prefix), b"")
+        write_atomically(specs, text)
 
 
 def _install_libraries(

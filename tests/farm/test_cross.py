@@ -59,7 +59,7 @@ def layer(tmp_path_factory):
     """A cache with the toolchains for both CPUs, which are downloaded once."""
     if not CONDA:
         pytest.skip("needs conda")
-    env = {"KERNELPKG_CACHE": (folder := tmp_path_factory.mktemp("toolchains"))}
+    env = {"KERNELPKG_CACHE": (folder := tmp_path_factory.mktemp("tool chains"))}
     for flags in ((*ARM, *OLD), OLD):
         kernelpkg("toolchain", "install", real().cuda, *flags, env=env)
     yield folder
@@ -147,6 +147,13 @@ def test_a_bundle_holds_nothing_of_the_machine_that_built_it(farm, layer, tmp_pa
     shutil.copytree(layer / "toolchains", moved / "toolchains", True, copy_function=os.link)
     env = {"KERNELPKG_PATH": moved, "KERNELPKG_CACHE": tmp_path / "another cache"}
     assert build_one(folder, *flags, env=env)["digest"] == cell["digest"]
+
+
+@pytest.mark.slow
+def test_a_library_for_a_later_arm_requires_its_instructions(farm, tmp_path):
+    folder = library(tmp_path / "m", cxx_flags=["-march=armv8.3-a"])
+    flags = bundle_of(build_one(folder, *ARM)).requires["cpu-flags"]
+    assert flags == "asimdrdm atomics crc32 fcma jscvt lrcpc"
 
 
 @pytest.mark.slow
