@@ -21,6 +21,7 @@ from kernelpkg.model.manifest import Manifest
 from kernelpkg.model.resolve import Candidate, Verdict, resolve
 from kernelpkg.model.user_toml import suggest
 from kernelpkg.sources.find import Wanted
+from kernelpkg.sources.local import Sources
 
 if TYPE_CHECKING:
     from kernelpkg.model.yank import Yank
@@ -108,6 +109,15 @@ def look_up(
 def known_yanks(cache: Cache, wanted: Wanted) -> list["Yank"]:
     """Return the remembered yanks of the operator's registries, and of the module's own."""
     return [yank for name in wanted.filed_as for yank in index_state.yanks(cache, name)]
+
+
+def yank_of(sources: Sources, host: Host, yanks: Collection["Yank"]) -> "Yank | None":
+    """Return the yank that covers these sources, if any. A build would repeat its bug."""
+    for yank in yanks:
+        withdrawn = (item.files for item in yank.sources if item.key == sources.key)
+        if yank.covers(host.arch) and not all(map(sources.changed_files, withdrawn)):
+            return yank
+    return None
 
 
 def rejection_reason(

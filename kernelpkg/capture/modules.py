@@ -1,7 +1,6 @@
 """Get the modules that `run` was given: from the cache, and else within one deadline."""
 
 import functools
-import re
 import signal
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -11,8 +10,9 @@ from typing import TYPE_CHECKING, TypeVar
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.labels import versions_by_digest
 from kernelpkg.cache.layers import Cache
-from kernelpkg.cache.lookup import look_up
+from kernelpkg.cache.lookup import known_yanks, look_up, yank_of
 from kernelpkg.cache.scratch import discard
+from kernelpkg.capture import ahead
 from kernelpkg.capture.room import Room
 from kernelpkg.errors import HostError, InputError, KernelpkgError, MissError, RegistryError
 from kernelpkg.host.probe import find_hosts
@@ -81,13 +81,9 @@ class Modules:
         An engine would compile them one after another, as it meets them.
         """
         if self._settings.on_miss == "background" and self._pins is None:
-            missing = [status for status in statuses if _is_buildable(status)]
-            for status in missing:
-                from kernelpkg.runtime.job import start_or_join  # a warm start needs no job
-
+            for status in statuses:
                 with suppress(KernelpkgError):
-                    start_or_join(self._cache, self._settings, status.wanted, status.host)
-                    self._building.append(status)
+                    self._start_build(status)
 
     def is_building(self, name: str) -> bool:
         return any(status.wanted.name == name for status in self._building)
@@ -100,6 +96,19 @@ class Modules:
                 if entry and entry.bundle.digest not in versions_by_digest(self._cache, name):
                     self._built.add(name)
         return self._built.intersection(names)
+
+    def _start_build(self, status: ModuleStatus) -> None:
+        wanted, error = status.wanted, status.error
+        if not (wanted.sources and isinstance(error, MissError | RegistryError)):
+            return
+        if yank_of(wanted.sources, status.host, known_yanks(self._cache, wanted)):
+            return
+        if sources := ahead.to_build(wanted.sources, status.host, self._settings):
+            from kernelpkg.runtime.job import start_or_join  # a warm start needs no job
+
+            wanted = wanted._replace(sources=sources)
+            start_or_join(self._cache, self._settings, wanted, status.host)
+            self._building.append(status._replace(wanted=wanted))
 
     def _completed(self, found: Sequence[ModuleStatus]) -> list[ModuleStatus]:
         """Get what the cache lacks, and ask briefly if a cached APP has a newer version."""
@@ -180,16 +189,6 @@ def _aside(call: Callable[[], R], seconds: float = 1e9) -> R:
         return call()
 
     return within(seconds, without_signals)
-
-
-def _is_buildable(status: ModuleStatus) -> bool:
-    """Return True for a recorded JIT module with no bundle, unless its name is another GPU's."""
-    sources, (major, minor) = status.wanted.sources, status.host.arch.capability
-    if sources is None or not isinstance(status.error, MissError | RegistryError):
-        return False
-    others = {f"{a.major}{a.minor}" for a in sources.manifest.archs} - {f"{major}{minor}"}
-    is_for_another = any(re.search(rf"(sm_?|_){n}[af]?(_|$)", status.wanted.name) for n in others)
-    return sources.manifest.generated and sources.manifest.kind == "library" and not is_for_another
 
 
 def _has_local_files(status: ModuleStatus) -> bool:

@@ -9,7 +9,7 @@ from kernelpkg import log
 from kernelpkg.cache.entry import Entry
 from kernelpkg.cache.install import damage_of
 from kernelpkg.cache.layers import Cache
-from kernelpkg.cache.lookup import RELOCK, Lookup, look_up
+from kernelpkg.cache.lookup import RELOCK, Lookup, look_up, yank_of
 from kernelpkg.cache.scratch import discard
 from kernelpkg.errors import BuildError, KernelpkgError, MissError, RegistryError
 from kernelpkg.model import app
@@ -196,13 +196,8 @@ class Supplier:
         return self._yank_of(status) is None
 
     def _yank_of(self, status: ModuleStatus) -> Yank | None:
-        """Return the yank that covers these sources, if any. A build would repeat its bug."""
-        if sources := status.wanted.sources:
-            for yank in self._downloader.yanks(status.wanted):
-                withdrawn = (item.files for item in yank.sources if item.key == sources.key)
-                if yank.covers(status.host.arch) and not all(map(sources.changed_files, withdrawn)):
-                    return yank
-        return None
+        sources = status.wanted.sources
+        return sources and yank_of(sources, status.host, self._downloader.yanks(status.wanted))
 
     def _verified(self, status: ModuleStatus, failure: KernelpkgError | None) -> ModuleStatus:
         if failure is None:

@@ -79,6 +79,7 @@ def lay_out(site, version, modules, label=None, commit=None):
         return folder
 
     top = package(site / "flashinfer_jit_cache", _PACKAGE)
+    (site / f"flashinfer_jit_cache-{label}.dist-info").mkdir()
     for arch, folder in modules.items():
         if version == OLD:
             shutil.copytree(folder, top / "jit_cache")

@@ -16,15 +16,15 @@ pytestmark = pytest.mark.slow
 APP = "chat", "--registry", "registry"
 PROGRAM = "import tiny; print('answers', tiny.answer(), tiny.answer(tiny.gen_bystander_module))"
 # Asks for nothing until this many bundles of `flashinfer/tiny` and its bystander are in the cache.
-PATIENT = f"""
+WAITING = """
 import glob, os, sys, time
 pattern = os.environ["KERNELPKG_CACHE"] + "/bundles/flashinfer~*/*/*/module.so"
 deadline = time.monotonic() + 300
-while len(glob.glob(pattern)) < 2:
+while len(glob.glob(pattern)) < {}:
     assert time.monotonic() < deadline
     time.sleep(0.05)
-{PROGRAM}
 """
+PATIENT = WAITING.format(2) + PROGRAM
 COMMAND = "--", sys.executable, "-c", PROGRAM
 
 
@@ -70,6 +70,37 @@ def test_a_new_gpu_builds_every_module_before_it_is_asked_for(farm, pod, tmp_pat
     assert [event["reason"] for event in result["modules"]] == ["ahead of its use"] * 2
     assert "answers 42 7" in printed and len([*tmp_path.glob("first pod/**/module.so")]) == 2
     assert run(*APP, *COMMAND, env=pod(KERNELPKG_CACHE="next", **gpu))[0]["warm"]
+
+
+@pytest.mark.parametrize(("gpu", "built"), [("10.0", "sm_100a"), ("12.0", "sm_120f")])
+def test_a_new_gpu_gets_the_arch_that_flashinfer_would_compile(farm, tmp_path, gpu, built):
+    ampere = farm | {"KERNELPKG_ARCH": "8.0"}
+    kernelpkg("record", "--name", "old", "--publish", "registry", *COMMAND, env=ampere)
+    env = farm | {"KERNELPKG_ARCH": gpu, "KERNELPKG_CACHE": tmp_path / "pod"}
+    run("old", *APP[1:], "--", sys.executable, "-c", PATIENT, env=env)
+    records = tmp_path.glob("pod/bundles/flashinfer~*/*/*/bundle.json")
+    assert [json.loads(path.read_text())["target"]["arch"] for path in records] == [built] * 2
+
+
+def test_another_gpus_fused_moe_or_a_yanked_module_is_not_built_ahead(farm, tmp_path):
+    program = "import tiny; tiny.generate('fused_moe_90', '#define BASE 1').build_and_load()"
+    record = "record", "--name", "experts", "--publish", "registry"
+    kernelpkg(*record, "--", sys.executable, "-c", program, env=farm)
+    index = json.loads(Path("registry/index/flashinfer~tiny.json").read_text())["index"]
+    (label,) = index["bundles"][0]["versions"]
+    kernelpkg("yank", f"flashinfer/tiny=={label}", *APP[1:], "--reason=wrong")
+    env = farm | {"KERNELPKG_ARCH": "10.0", "KERNELPKG_CACHE": tmp_path / "pod"}
+    said = kernelpkg(
+        "run", "experts", *APP, "--", sys.executable, "-c", WAITING.format(1), env=env
+    ).stderr
+    assert re.findall(r"warning: building (\S+):", said) == ["flashinfer/bystander"]
+    assert "starting without flashinfer/fused_moe" in said
+
+
+def test_a_folder_that_was_recorded_on_another_gpu_is_not_said_to_be_building(farm):
+    kernelpkg("record", "-o", "recorded", *COMMAND, env=farm)
+    said = kernelpkg("run", "recorded", "--", "true", env=farm | {"KERNELPKG_ARCH": "10.0"}).stderr
+    assert "starting without flashinfer/tiny" in said and "building" not in said
 
 
 def test_a_module_with_no_bundle_is_reported_as_compiled_and_not_as_unused(farm, tmp_path):

@@ -121,6 +121,17 @@ def test_run_and_record_say_what_came_from_the_wheel(beside, tmp_path, cache):
     assert python(asking, env=env).stdout == "bundle\n"
 
 
+def test_what_the_wheel_has_is_built_ahead_only_for_a_patched_flashinfer(beside, site, tmp_path):
+    env, recorded = beside(site=site) | {"KERNELPKG_ON_MISS": None}, tmp_path / "recorded"
+    kernelpkg("record", "-o", recorded, *COMMAND, env=env | {"KERNELPKG_FLASHINFER_WHEEL": "0"})
+    env |= {"KERNELPKG_CACHE": tmp_path / "pod"}
+    said = kernelpkg("run", recorded, *COMMAND, env=env).stderr
+    assert "1 module served from flashinfer-jit-cache" in said and "building" not in said
+    assert not (tmp_path / "pod/jobs").exists()
+    rewrite(site, HEADER, lambda text: f"{text}\n")
+    assert f"building {NAME}" in kernelpkg("run", recorded, *COMMAND, env=env).stderr
+
+
 def test_a_patch_is_compiled_and_reported(beside, site):
     env = beside(site=site) | {"KERNELPKG_ON_MISS": None}
     patch = "int patched() { return 7; }\nTVM_FFI_DLL_EXPORT_TYPED_FUNC(patched, patched);\n"
@@ -183,6 +194,16 @@ import torch
 types = (*[torch.float16] * 3, torch.int32, 64, 64)
 variant = ([], [], [], [], "Mine", "struct Mine;")
 assert origin(jit.gen_customize_batch_decode_module(spec.name, *types, *variant)) == "miss"
+import flashinfer
+workspace, own = torch.zeros(8, dtype=torch.uint8), [spec.name, *types, *variant]
+for wrapper in ("Decode", "Prefill"):
+    try:
+        getattr(flashinfer, f"Batch{wrapper}WithPagedKVCacheWrapper")(
+            workspace, backend="fa2", jit_args=own
+        )
+        print("the wheel's module stands for a variant")
+    except kernelpkg.KernelpkgError:
+        pass
 print(origin(generate()))
 jit.env.FLASHINFER_INCLUDE_DIR = jit.env.FLASHINFER_GEN_SRC_DIR
 print(origin(generate()))
@@ -202,7 +223,6 @@ print(origin(generate()))
         ),
         (CURRENT, {"commit": "a" * 40}, {}, "it is from commit aaaaaaaaaaaa"),
         (CURRENT, {"label": f"{CURRENT}+cu129"}, {}, "it is for CUDA 12.9, and this is CUDA 13.0"),
-        (CURRENT, {"label": f"{CURRENT}+cu134"}, {}, "it is for CUDA 13.4"),
         (OLD, {}, {"KERNELPKG_ARCH": "10.0"}, "it has no code for sm_100"),
         (CURRENT, {}, {"KERNELPKG_ARCH": "9.0,10.0"}, "it has no code for sm_100"),
     ],
@@ -211,6 +231,20 @@ def test_a_wheel_for_another_release_cuda_or_arch_is_not_served(
     version, wheel, host, reason, beside
 ):
     assert_refused(beside(version, **wheel) | host, reason)
+
+
+def test_a_wheel_of_a_later_minor_cuda_is_served_if_the_runtime_has_what_it_calls(beside, tmp_path):
+    env = beside(label=f"{CURRENT}+cu134")
+    assert python(LOAD, env=env).stdout == "wheel\n"
+    (library,) = (tmp_path / "wheel").rglob("*.so")
+    runtime, soname = tmp_path / "later.so", "-Wl,-soname,libcudart.so.13,--default-symver"
+    for source, *flags in (
+        (b"void cudaLater() {}", soname, "-o", runtime),
+        (b"void cudaLater(); void f() { cudaLater(); }", "-xnone", runtime, "-o", library),
+    ):
+        subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", *flags], input=source, check=True)
+    result = python(LOAD, env=env)
+    assert result.stdout == "miss\n" and "libcudart.so.13 has no cudaLater" in result.stderr
 
 
 def test_a_library_that_is_damaged_or_does_not_load_is_a_miss(beside, tmp_path):

@@ -8,7 +8,11 @@ from kernelpkg.adapters import cute
 from kernelpkg.adapters.defaults import sglang_root
 from kernelpkg.adapters.flashinfer import embedded
 from kernelpkg.capture.adapter import FOLDERS, CacheAdapter, packages
+from kernelpkg.capture.ahead import register_forecast
 from kernelpkg.host.facts import package_folder, package_version
+from kernelpkg.model.host import Host
+from kernelpkg.settings import Settings
+from kernelpkg.sources.local import Sources
 
 if TYPE_CHECKING:
     from kernelpkg.startup._kernelpkg.observer import Observer
@@ -89,6 +93,14 @@ def _own_calibration() -> list[Path]:
     caches = (*_engines_caches(), Path(os.path.expanduser(_cache())).absolute())
     return [folder for cache in caches for folder in cache.glob(f"{version_pattern()}/*/autotune")]
 
+
+def _forecast(sources: Sources, host: Host, settings: Settings) -> Sources | None:
+    from kernelpkg.adapters.flashinfer.forecast import forecast  # a warm start builds nothing
+
+    return forecast(sources, host, settings)
+
+
+register_forecast("flashinfer", _forecast)
 
 ADAPTERS = (
     CacheAdapter(

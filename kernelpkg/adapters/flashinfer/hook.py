@@ -243,7 +243,7 @@ def _artifacts_by_name(original: Any) -> Callable[[str], Any]:
             return original(module_name)
         if prebuilt := _in_wheel(module_name):
             return _as_artifacts(prebuilt)
-        if names.module_name(module_name) == f"{names.PREFIX}fused_moe":
+        if names.module_name(module_name) == names.FUSED_MOE:
             return (installed.part("jit.env").AOTArtifact("kernelpkg", _NOWHERE, None),)
         return ()
 

@@ -8,6 +8,7 @@ from kernelpkg.model.arch import Arch
 
 PREFIX = "flashinfer/"
 DEFAULT = f"{PREFIX}default"
+FUSED_MOE = f"{PREFIX}fused_moe"
 
 # Each short name's generator, and the names that FlashInfer has had for what it generates.
 _SHORT = {
@@ -35,9 +36,14 @@ def module_name(spec_name: str) -> str:
     return name_below(PREFIX, spec_name)
 
 
+def moe_backend(arch: Arch) -> int | None:
+    """Return the number of the fused MoE that FlashInfer uses on this arch, or None."""
+    return _MOE_BACKENDS.get(arch.major * 10 + arch.minor)
+
+
 def generator_path(short: str, arch: Arch) -> str:
     """Return the import path of a short name's generator, below the package `flashinfer`."""
-    backend = _MOE_BACKENDS.get(arch.major * 10 + arch.minor)
+    backend = moe_backend(arch)
     if short == "fused_moe" and backend is None:
         raise UnsupportedTarget(f"FlashInfer has no fused MoE for {arch}", "it needs 8.9 or newer")
     return _SHORT[short][0].format(backend)

@@ -49,7 +49,7 @@ def provide_default(target: Target, cpu: str | None = None) -> dict[str, Sources
 def _default_set(arch: Arch, cuda: Cuda, cpu: str) -> dict[str, Sources]:
     found: dict[str, Sources] = {}
     left_out: dict[str, list[str]] = {}  # by the reason
-    hook.serve_one(f"{names.PREFIX}fused_moe")  # the generic one, even on an H100
+    hook.serve_one(names.FUSED_MOE)  # the generic one, even on an H100
     with _generating(names.DEFAULT, arch, cuda, cpu):
         for spec in default_specs():
             try:

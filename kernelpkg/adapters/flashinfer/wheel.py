@@ -13,6 +13,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 from kernelpkg import log
@@ -22,14 +23,16 @@ from kernelpkg.errors import FormatError
 from kernelpkg.host import libraries, probe
 from kernelpkg.host.facts import package_folder
 from kernelpkg.model.arch import Arch, parse_arch, parse_archs, parse_cuda
+from kernelpkg.model.elf import Library
 from kernelpkg.model.fatbin import embedded_archs
 from kernelpkg.model.host import Host, Target, why_not
 from kernelpkg.settings import Settings
 
 NAME = "flashinfer-jit-cache"
+PACKAGE = "flashinfer_jit_cache"
 
-_PACKAGE = "flashinfer_jit_cache"
 _AS_GENERATED = "_kernelpkg_as_generated"  # an attribute of a spec that FlashInfer made: its repr
+_RELAYS = ("kernelpkg.", "flashinfer.jit.core", "flashinfer.api_logging")
 _FLAGS = ("FLASHINFER_EXTRA_CFLAGS", "FLASHINFER_EXTRA_CUDAFLAGS", "FLASHINFER_EXTRA_LDFLAGS")
 
 
@@ -43,7 +46,7 @@ class Prebuilt(NamedTuple):
 
 
 def is_installed() -> bool:
-    return _PACKAGE in sys.modules  # FlashInfer imports it
+    return PACKAGE in sys.modules  # FlashInfer imports it
 
 
 def note_origin(spec: Any) -> None:
@@ -52,13 +55,22 @@ def note_origin(spec: Any) -> None:
     Anyone may give their own sources, flags or attention variant a name that the wheel has.
     """
     frame = inspect.currentframe()
-    while frame and (
-        frame.f_globals.get("__name__", "").startswith(("kernelpkg.", "flashinfer.jit.core"))
-        or frame.f_code.co_name.startswith("gen_customize_")
-    ):
+    while frame and _only_relays(frame):
         frame = frame.f_back
     if frame and name_in_package(frame.f_globals.get("__file__", "")):
-        setattr(spec, _AS_GENERATED, None if _why_other_flags() else repr(spec))
+        setattr(spec, _AS_GENERATED, None if why_other_flags() else repr(spec))
+
+
+def _only_relays(frame: FrameType) -> bool:
+    """Return True if a function takes a module's name and content from its caller."""
+    code = frame.f_code
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return (
+        frame.f_globals.get("__name__", "").startswith(_RELAYS)
+        or "_customize_" in code.co_name
+        or "jit_args" in parameters  # a wrapper's own attention variant
+        or bool(code.co_flags & inspect.CO_VARARGS)  # a decorator
+    )
 
 
 def find(name: str, settings: Settings, spec: Any = None) -> list[Prebuilt]:
@@ -81,7 +93,7 @@ def refuse(problem: str) -> None:
 
 
 def _held(name: str) -> Iterator[Prebuilt]:
-    env, top = installed.part("jit.env"), sys.modules[_PACKAGE]
+    env, top = installed.part("jit.env"), sys.modules[PACKAGE]
     if hasattr(env, "FLASHINFER_AOT_PROVIDERS"):
         places = [
             (p.jit_cache_dir, p.version, f".providers.{p.provider_id}", p.cuda_architectures)
@@ -92,7 +104,7 @@ def _held(name: str) -> Iterator[Prebuilt]:
         places = [(top.get_jit_cache_dir(), top.__version__, "", None)]
     for folder, version, below, archs in places:
         if os.path.isfile(path := Path(folder, name, f"{name}.so")):
-            yield Prebuilt(path, version, _commit(sys.modules.get(_PACKAGE + below, top)), archs)
+            yield Prebuilt(path, version, _commit(sys.modules.get(PACKAGE + below, top)), archs)
 
 
 def _commit(package: Any) -> str | None:
@@ -114,10 +126,12 @@ def _best_for(gpu: Arch, held: list[Prebuilt]) -> Prebuilt | None:
 
 
 def _archs(library: Prebuilt, gpu: Arch) -> set[Arch]:
+    return archs_in(library.path, gpu) if library.archs is None else set(parse_archs(library.archs))
+
+
+def archs_in(path: Path, gpu: Arch) -> set[Arch]:
     """Return the archs that a library has code for. One with no GPU code suits `gpu`."""
-    if library.archs is not None:
-        return set(parse_archs(library.archs))
-    with open(library.path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         archs = embedded_archs(data)
     return {gpu} if archs is None else archs
 
@@ -128,7 +142,7 @@ def _problems(
     """Yield the result of each check, the cheapest first."""
     if settings.lock:
         yield "a lock file allows only the bundles that it pins"
-    yield _why_other_flags()
+    yield why_other_flags()
     for library, host in zip(chosen, hosts, strict=True):
         yield _why_unfit(library, host) if library else f"it has no code for {host.arch}"
     if spec and getattr(spec, _AS_GENERATED, None) != repr(spec):
@@ -147,14 +161,25 @@ def _why_unfit(library: Prebuilt, host: Host) -> str | None:
             f"it is from commit {library.commit!s:.12}, and FlashInfer from {here or 'another':.12}"
         )
     built, cuda = parse_cuda(label[1]), installed.cuda_version(host.cuda)
-    if built.major != cuda.major or built > cuda:  # as `flashinfer download-kernels` chooses
+    if built.major != cuda.major:
         return f"it is for CUDA {built}, and this is CUDA {cuda}"
-    requires = libraries.read_library_file(str(library.path)).requires
-    reason = why_not("library", Target(None, built), requires, host)
+    image = libraries.read_library_file(str(library.path))
+    reason = why_not("library", Target(None, built), image.requires, host)
+    if built > cuda:
+        reason = reason or _why_too_new(image)
     return reason and f"it does not suit this host: {reason}"
 
 
-def _why_other_flags() -> str | None:
+def _why_too_new(image: Library) -> str | None:
+    """Return a reason if CUDA's libraries here lack a function. A call would kill the process."""
+    for soname, taken in image.taken.items():
+        found = libraries.exports(soname) if soname.startswith(("libcu", "libnv")) else None
+        if found and (lacking := sorted(set(taken) - found[1])):
+            return f"{found[0]} has no {', '.join(lacking[:3])}"
+    return None
+
+
+def why_other_flags() -> str | None:
     debug = (
         "FLASHINFER_JIT_DEBUG" if "FLASHINFER_JIT_DEBUG" in os.environ else "FLASHINFER_JIT_VERBOSE"
     )
