@@ -12,8 +12,10 @@ DEFAULT = "flashinfer/default"
 # In place of FlashInfer's hundreds of modules, which take days to build.
 SMALL_SET = """
 import tiny
+from flashinfer import jit
 
 def gen_downloading_module():
+    jit.core.logger.info("one of hundreds")
     raise RuntimeError("no network")
 
 def gen_all_modules(*_):
@@ -60,6 +62,7 @@ def test_it_is_built_locked_downloaded_and_served(tmp_path, registry, pod):
     farm, both = using(site, tmp_path / "workspace"), ("--arch", "8.0,9.0")
     built = kernelpkg("build", DEFAULT, *both, "--arch=8.6", "--publish", registry, env=farm)
     assert "leaves out gen_downloading_module: RuntimeError: no network" in built.stderr
+    assert "one of hundreds" not in built.stderr
 
     def locked(*flags):
         pins = report("lock", DEFAULT, *flags, "--registry", registry, "-o", lock, env=farm)

@@ -1,5 +1,7 @@
 """Generate FlashInfer's default set: the modules that it would put in its wheel for one target."""
 
+import logging
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -34,6 +36,11 @@ def default_specs() -> list[Any]:
     with ExitStack() as undo:
         undo.callback(_forget_specs)
         _forget_specs()
+        if "FLASHINFER_LOGGING_LEVEL" not in os.environ:  # or hundreds of lines hide our warnings
+            logger = installed.part("jit.core").logger
+            for handler in logger.handlers:
+                undo.callback(handler.setLevel, handler.level)
+                handler.setLevel(logging.WARNING)
         installed.set_until(undo, vars(aot), "gen_all_modules", collect)
         for module in filter(None, (aot, sys.modules.get("flashinfer.jit.comm"))):  # it calls both
             for name, generator in _generators(module):
