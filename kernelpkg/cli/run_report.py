@@ -65,7 +65,7 @@ def not_warm_error(report: Report, argv: Sequence[str], settings: Settings) -> M
             "start, as when the image is built"
         )
     elif missed:
-        hint = f"name the manifest of {some([e.name for e in missed])} as a MODULE of `run`"
+        hint = f"record again, or name {some([e.name for e in missed])} as a MODULE of `run`"
     elif TUNING_DECLINED in report.unused.values() and all(w.verb == "tuned" for w in report.work):
         hint = "add --shipped-tuning, to use the recording's tuning results"
     else:

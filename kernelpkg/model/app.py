@@ -1,7 +1,7 @@
 """An APP: the recordings of one deployment, under one name.
 
 Each version is a `files` bundle that holds a recording's folder, and whose recipe lists the bundles
-of that recording's JIT modules. Versions are numbered from 1. A host takes the highest that fits.
+of that recording's modules. Versions are numbered from 1. A host takes the highest that fits.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ _FACTS = ("capability", "gpu", "cpu", "python", *(f"package:{name}" for name in 
 
 
 def members(bundle: Bundle) -> tuple[Pin, ...]:
-    """Return the bundles of a version's JIT modules."""
+    """Return the bundles of a version's modules."""
 
     def read(document: codec.Json) -> tuple[Pin, ...]:
         listed = codec.expect(document["recipe"]["app"], dict)["members"]

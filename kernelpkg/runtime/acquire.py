@@ -173,7 +173,9 @@ def acquire(module: str, device: int = 0) -> Acquisition:
     """Start to get a module. Raises for a bad module or setting; other failures are a state."""
     settings = load_settings()
     specs = find(module, read_pins(settings.lock))
-    if len(specs) != 1:
+    if not specs:
+        raise InputError(f"{module} names only published versions", "ask for NAME==VERSION")
+    if len(specs) > 1:
         raise InputError(
             f"{module} stands for {len(specs)} modules: {', '.join(map(str, specs[:5]))}",
             "name one of them",

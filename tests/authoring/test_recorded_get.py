@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from kernelpkg import get
+from kernelpkg.errors import InputError
 from kernelpkg.model.identity import Inputs
 from kernelpkg.sources import recorded
 from kernelpkg.sources.local import load_sources
@@ -131,6 +133,12 @@ def test_an_app_holds_a_module_that_was_asked_for_by_label(labelled, tmp_path):
     second = wrapped("run", "chat", *labelled, script=BY_LABEL, env=pod(tmp_path))
     assert second["warm"] and outcomes(second) == [("team/data", "served")]
     assert not second["unused"]
+
+
+def test_get_refuses_a_recording_that_holds_only_a_label(labelled):
+    wrapped("record", "-o", "out", script=BY_LABEL, env={"KERNELPKG_REGISTRY": labelled[1]})
+    with pytest.raises(InputError, match="out names only published versions"):
+        get("./out")
 
 
 @pytest.mark.slow
