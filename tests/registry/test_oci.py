@@ -215,6 +215,17 @@ def test_faults_are_retried_as_for_any_store(gateway, key, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("tag", ["blobs-", "index-data", "catalog"])
+def test_a_blob_that_another_publisher_is_uploading_again(gateway, key, tmp_path, tag):
+    errors = {"errors": [{"code": "DIGEST_INVALID"}, {"code": "MANIFEST_BLOB_UNKNOWN"}]}
+    body, url = json.dumps(errors).encode(), f"oci://{gateway.host}/kernels"
+    gateway.inject(lambda handler: handler.reply(400, body), f"PUT /v2/kernels/manifests/{tag}")
+    publish(write_module(tmp_path / "m"), url, keys=[key])
+    (row,) = report("list", "--registry", url)["bundles"]
+    assert row["versions"] == ["1.0"]
+
+
+@pytest.mark.slow
 def test_twenty_publishers_of_one_module(registry, key, tmp_path):
     with serving_oci(registry) as host:
         url, module = f"oci://{host}/kernels", write_module(tmp_path / "m")

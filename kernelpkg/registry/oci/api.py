@@ -21,7 +21,7 @@ from kernelpkg.model.limits import MIB
 from kernelpkg.registry import failures
 from kernelpkg.registry.client import Bearer, Client, body_of, token_for
 from kernelpkg.registry.oci.login import IDENTITY_TOKEN, Login, find_login
-from kernelpkg.registry.store import Chunks, NotFoundError
+from kernelpkg.registry.store import Chunks, NotFoundError, TransientError
 from kernelpkg.settings import Settings
 
 Body = io.BytesIO | io.BufferedReader
@@ -171,9 +171,11 @@ class Api:
         return data
 
     def _refusal(self, response: requests.Response, action: str) -> RegistryError:
-        codes = re.findall(rb'"code": ?"([A-Z_]{1,40})"', self._content(response))[:1]
-        status = b" ".join([b"HTTP %d" % response.status_code, *codes]).decode()
+        codes = re.findall(rb'"code": ?"([A-Z_]{1,40})"', self._content(response))
+        status = b" ".join([b"HTTP %d" % response.status_code, *codes[:1]]).decode()
         message = f"cannot {action}: {status}"
+        if b"MANIFEST_BLOB_UNKNOWN" in codes:  # Distribution hides a blob while it is uploaded anew
+            return TransientError(message, "try again")
         return failures.refusal(response.status_code, response.headers, message, self._hint)
 
 
