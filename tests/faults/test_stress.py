@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -77,7 +78,9 @@ def test_random_kills_leave_nothing_wrong(
         assert snapshot(Path(run("run", PUBLISHED, "--", *show, env=env).stdout)) == kernels
     for out in tmp_path.glob("recordings/*"):
         run("record", "-o", out, "--", "true")
-    assert not snapshot(temporary)  # a tool's default folder may stay, empty
+    for name, content in snapshot(temporary).items():  # a tool's default folder may stay, empty
+        # A kill can leave only the file with which Python's `gettempdir` tries the folder.
+        assert re.fullmatch(r"\w{8}", name) and content in (b"", b"blat")
     assert not [*temporary.glob("kernelpkg-*"), *tmp_path.rglob(f"{DRAFT}*")]
     assert not [*cache.glob("tmp/*"), *cache.glob("runs/*"), *cache.glob("jobs/*")]
     assert not list(cache.rglob("*.tmp"))
