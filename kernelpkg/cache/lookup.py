@@ -150,12 +150,13 @@ def rejection_reason(
 def missing_symbols(bundle: Bundle) -> str | None:
     """Return a reason if this machine's CUDA runtime lacks a symbol that `bundle` takes from it."""
     for soname, taken in bundle.symbols.items():
-        from kernelpkg.host.libraries import exports  # most hits do not need it
+        from kernelpkg.host.libraries import lacking  # most hits do not need it
 
-        if (found := exports(soname)) and (lacking := sorted(set(taken) - found[1])):
+        if found := lacking(soname, taken):
+            path, symbols = found
             return (
-                f"needs {', '.join(lacking[:3])} from the CUDA {bundle.target.cuda} runtime, "
-                f"and this host's CUDA runtime, {found[0]}, is older"
+                f"needs {symbols} from the CUDA {bundle.target.cuda} runtime, "
+                f"and this host's CUDA runtime, {path}, is older"
             )
     return None
 

@@ -3,7 +3,7 @@
 import functools
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 
@@ -45,8 +45,15 @@ def toolkit_folders() -> Iterator[str]:
         yield from (f"{root}/targets/{cpu}/lib" for cpu in list_folder(f"{root}/targets"))
 
 
+def lacking(soname: str, taken: Iterable[str]) -> tuple[str, str] | None:
+    """Return the path of this CUDA library and up to three of `taken` that it lacks, or None."""
+    if (found := _exports(soname)) and (missing := sorted(set(taken) - found[1])):
+        return found[0], ", ".join(missing[:3])
+    return None
+
+
 @functools.cache
-def exports(soname: str) -> tuple[str, frozenset[str]] | None:
+def _exports(soname: str) -> tuple[str, frozenset[str]] | None:
     """Return the path and symbols of the CUDA library that this process has or would get."""
     configured = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     folders = chain(wheel_folders(), configured, toolkit_folders())

@@ -173,9 +173,9 @@ def _why_unfit(library: Prebuilt, host: Host) -> str | None:
 def _why_too_new(image: Library) -> str | None:
     """Return a reason if CUDA's libraries here lack a function. A call would kill the process."""
     for soname, taken in image.taken.items():
-        found = libraries.exports(soname) if soname.startswith(("libcu", "libnv")) else None
-        if found and (lacking := sorted(set(taken) - found[1])):
-            return f"{found[0]} has no {', '.join(lacking[:3])}"
+        if soname.startswith(("libcu", "libnv")) and (found := libraries.lacking(soname, taken)):
+            path, symbols = found
+            return f"{path} has no {symbols}"
     return None
 
 
