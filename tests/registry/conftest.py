@@ -1,7 +1,10 @@
+import uuid
+
 import pytest
 
 from kernelpkg.registry.keys import create_key
 from kernelpkg.registry.trust import public_key
+from tests.support import s3
 from tests.support.hub import serving_hub
 
 
@@ -19,3 +22,16 @@ def hub(tmp_path_factory, monkeypatch):
         for name, value in hub.environment.items():
             monkeypatch.setenv(name, value)
         yield hub
+
+
+@pytest.fixture(scope="module")
+def s3_environment(tmp_path_factory):
+    with s3.serving_s3(tmp_path_factory.mktemp("s3")) as environment:
+        yield environment
+
+
+@pytest.fixture
+def bucket(s3_environment, monkeypatch):
+    for name, value in s3_environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{s3.BUCKET}/{uuid.uuid4()}/nested"

@@ -1,7 +1,6 @@
 """One suite for folders, HTTP, the Hub, S3 and OCI."""
 
 import os
-import uuid
 from typing import NamedTuple
 
 import pytest
@@ -17,19 +16,6 @@ from tests.support.server import serving
 class Site(NamedTuple):
     write: str
     read: str
-
-
-@pytest.fixture(scope="module")
-def s3_environment(tmp_path_factory):
-    with s3.serving_s3(tmp_path_factory.mktemp("s3")) as environment:
-        yield environment
-
-
-@pytest.fixture
-def bucket(s3_environment, monkeypatch):
-    for name, value in s3_environment.items():
-        monkeypatch.setenv(name, value)
-    return f"s3://{s3.BUCKET}/{uuid.uuid4()}/nested"
 
 
 @pytest.fixture(params=["folder", "http", "hub", "s3", pytest.param("oci", marks=pytest.mark.slow)])

@@ -24,7 +24,6 @@ from kernelpkg.registry.releases import apply_yank
 from kernelpkg.registry.store import EMPTY_BLOB, blob_path
 from kernelpkg.registry.writer import Writer
 from kernelpkg.settings import load_settings
-from tests.support import s3
 from tests.support.bundles import noise, publish, snapshot, write_module
 from tests.support.program import finish, kernelpkg, report, start
 
@@ -95,17 +94,9 @@ class Site:
         return moment
 
 
-@pytest.fixture(scope="module")
-def s3_environment(tmp_path_factory):
-    with s3.serving_s3(tmp_path_factory.mktemp("s3")) as environment:
-        yield environment
-
-
 @pytest.fixture
-def bucket(s3_environment, key, tmp_path, monkeypatch):
-    for name, value in s3_environment.items():
-        monkeypatch.setenv(name, value)
-    return Site(f"s3://{s3.BUCKET}/{uuid.uuid4()}/nested", key, tmp_path)
+def bucket(bucket, key, tmp_path):
+    return Site(bucket, key, tmp_path)
 
 
 @pytest.fixture
