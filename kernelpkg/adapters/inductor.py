@@ -37,8 +37,9 @@ def time_compiles(observer: "Observer", compile_fx: Any) -> None:
 
 
 def time_tuning(observer: "Observer", heuristics: Any) -> None:
-    def kernel(tuner: Any, *_: object) -> object:
-        return tuner.inductor_meta["kernel_name"]
+    def kernel(tuner: Any, *_: object) -> str:
+        name: str = tuner.inductor_meta["kernel_name"]
+        return "an unnamed kernel" if name == "Placeholder.DESCRIPTIVE_NAME" else name
 
     observer.time(heuristics.CachingAutotuner, "bench", "inductor", "tuned", kernel)
 

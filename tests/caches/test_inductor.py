@@ -57,3 +57,20 @@ def test_its_cold_start_is_not_warm_and_its_restart_is():
     assert all(work["covered"] and work["seconds"] > 0 for work in report["work"])
     assert len(report["unseen"]) == 1  # every hook fits this torch
     assert run(*program("cpu"), env=env)[0]["warm"]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_tuned_before_it_has_a_name_is_reported_in_words():
+    """Tuning needs a GPU, so each call fails here, once it has been noted."""
+    script = """
+import contextlib, types
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.utils import Placeholder
+
+for name in "triton_poi_fused_2", str(Placeholder.DESCRIPTIVE_NAME):
+    with contextlib.suppress(TypeError):
+        CachingAutotuner.bench(types.SimpleNamespace(inductor_meta={"kernel_name": name}))
+"""
+    report, _ = run("--", sys.executable, "-c", script)
+    tuned = {work["what"] for work in report["work"] if work["verb"] == "tuned"}
+    assert tuned == {"triton_poi_fused_2", "an unnamed kernel"}
