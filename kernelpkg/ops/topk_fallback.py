@@ -15,9 +15,11 @@ from kernelpkg.ops.tensors import FORMAT_NAMES
 SORTED_WHOLE = 4096  # rows up to this long are simply sorted
 SHORTEST_SEGMENT = 4
 LONG_SEGMENT, MANY_NUMBERS = 32, 2**25  # with both, narrowing is faster than `torch.topk`
-# In these releases, an unsorted `topk` on an NVIDIA GPU takes equal numbers in the order of their
-# columns. torch does not promise that, so read its source and run the GPU tests before adding one.
+# In these releases, `topk` on an NVIDIA GPU takes equal numbers in the order of their columns, and
+# sorts them stably from this k on. torch promises neither, so read its source and run the GPU tests
+# before adding a release.
 KEEPS_COLUMN_ORDER = bool(torch.version.cuda) and torch.__version__ < "2.12"
+STABLE_FROM = 33
 
 
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -25,8 +27,8 @@ def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     segment = math.isqrt(columns // max(k, 1))
     is_large = segment >= LONG_SEGMENT and x.numel() >= MANY_NUMBERS
     if columns > SORTED_WHOLE and not is_large and _has_known_order(x):
-        values, chosen = (x + 0).topk(k, sorted=False)  # the sum has one zero and one NaN
-        indices = chosen.gather(-1, values.sort(dim=-1, descending=True, stable=True).indices)
+        indices = (x + 0).topk(max(k, STABLE_FROM)).indices  # the sum has one zero and one NaN
+        indices = indices[..., :k] if k < STABLE_FROM else indices
     elif columns <= SORTED_WHOLE or segment < SHORTEST_SEGMENT:
         indices = best_columns(x, k)
     else:

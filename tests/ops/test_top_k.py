@@ -60,7 +60,7 @@ def test_small_hard_rows(device, dtype, columns, k):
 def test_a_vocabulary(device, dtype):
     x = hard_rows(152064, dtype, device)
     values, indices = reference.top_k(x, 2048)
-    for k in (1, 50, 1024, 2048):
+    for k in (1, 32, 33, 50, 129, 1024, 2048):
         check(x, k, expected=(values[:, :k], indices[:, :k]))
 
 
@@ -74,6 +74,11 @@ def test_every_variant_gives_the_same_result(kernels_only, dtype, columns):
         for variant in topk_plan.variants(topk.describe_gpu(0), Shape(dtype, *x.shape, k)):
             expected = values[:, :k], indices[:, :k]
             check(x, k, lambda x, k, variant=variant: topk.launch(x, k, variant), expected)
+
+
+@pytest.mark.parametrize("k", [4096, 4097, 9000])
+def test_ties_keep_their_order_in_a_long_result(any_device, k):
+    check(hard_rows(9000, torch.float32, any_device), k)
 
 
 def test_random_shapes_strides_and_alignments(device):
