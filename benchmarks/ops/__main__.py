@@ -1,6 +1,6 @@
 """The built-in ops beside their peers. Needs a GPU.
 
-    python -m benchmarks.ops [topk] [sparse] [routing] [moe] [tuning]
+    python -m benchmarks.ops [topk] [fallback] [sparse] [routing] [moe] [tuning]
 
 `topk` and `sparse` need FlashInfer 0.7, and `routing` 0.6.15 or later.
 A pair "a / b" is in graph replay and then eagerly. Times are microseconds per call.
@@ -15,6 +15,7 @@ import kernelpkg
 
 MODULES = {
     "topk": "topk",
+    "fallback": "topk",
     "sparse": "sparse_metadata",
     "routing": "moe",
     "moe": "moe",

@@ -6,10 +6,15 @@ from functools import partial
 import flashinfer
 import torch
 
-from benchmarks.ops.timing import INPUT_SETS, copy_bandwidth, measure, print_header, print_row
-from kernelpkg.ops import top_k, topk_fallback
-
-COLUMNS = 152064
+from benchmarks.ops.timing import (
+    COLUMNS,
+    INPUT_SETS,
+    copy_bandwidth,
+    measure,
+    print_header,
+    print_row,
+)
+from kernelpkg.ops import top_k
 
 
 def main() -> None:
@@ -17,7 +22,7 @@ def main() -> None:
     for dtype in (torch.float32, torch.bfloat16):
         print_header(
             f"top_k, {dtype}, {COLUMNS} columns; a copy moves {bandwidth / 1e6:.2f} TB/s",
-            *("rows", "k", "kernelpkg", "FlashInfer", "torch.topk", "fallback"),
+            *("rows", "k", "kernelpkg", "FlashInfer", "torch.topk"),
             *("x FlashInfer", "x torch", "reads"),
         )
         for rows, k in itertools.product((1, 8, 64, 256), (8, 64, 1024)):
@@ -25,9 +30,9 @@ def main() -> None:
                 (torch.randn(rows, COLUMNS, device="cuda", dtype=dtype), k)
                 for _ in range(INPUT_SETS)
             ]
-            calls = top_k, partial(flashinfer.top_k, sorted=True), torch.topk, topk_fallback.top_k
+            calls = top_k, partial(flashinfer.top_k, sorted=True), torch.topk
             assert all(torch.equal(call(*inputs[0])[0], top_k(*inputs[0])[0]) for call in calls)
-            ours, peer, plain, fallback = measure(calls, inputs)
+            ours, peer, plain = measure(calls, inputs)
             reads = ours.graph * bandwidth / inputs[0][0].nbytes
             ratios = peer.over(ours), plain.over(ours), f"{reads:.2f}"
-            print_row(rows, k, ours, peer, plain, fallback, *ratios)
+            print_row(rows, k, ours, peer, plain, *ratios)

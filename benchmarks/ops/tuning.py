@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from benchmarks.ops.timing import print_header, print_row
+from benchmarks.ops.timing import COLUMNS, print_header, print_row
 from kernelpkg.ops import top_k, topk, topk_plan, tune_top_k
 from kernelpkg.runtime.timing import time_cold
 
-COLUMNS, K = 152064, 50
+K = 50
 BUCKETS = range(1, 65)
 
 
