@@ -10,7 +10,6 @@ import functools
 import http.server
 import json
 import os
-import subprocess
 import sys
 import threading
 import tomllib
@@ -20,7 +19,7 @@ from pathlib import Path
 from benchmarks import engine_fleet
 from benchmarks.engine_pods import (
     KERNELPKG,
-    in_pod,
+    kernelpkg_output,
     new_home,
     start,
     summarise,
@@ -46,11 +45,9 @@ def prepare(workload: Workload, work: Path) -> None:
     with ThreadPoolExecutor() as pool:
         cold = pool.submit(start, workload, work, work / "alone")
         recording = start(workload, work, work / "recorder", *record)
-    run = functools.partial(
-        subprocess.run, env=in_pod(work / "recorder"), cwd=work, check=True, stdout=subprocess.PIPE
-    )
-    key = run([*KERNELPKG, "keygen", "key"]).stdout.decode().strip()
-    run([*KERNELPKG, "build", "recorded", "--publish", "registry", "--key", "key"])
+    run = functools.partial(kernelpkg_output, work, work / "recorder")
+    key = run("keygen", "key").strip()
+    run("build", "recorded", "--publish", "registry", "--key", "key")
     results = {"cold": cold.result(), "recording": recording, "key": key}
     (work / "prepared.json").write_text(json.dumps(results))
 

@@ -1,14 +1,28 @@
 """`benchmarks.engine --fleet`: the first pod pushes to an empty registry, and warms the rest.
 
 Goals: the first pod takes at most 1.03 times the engine's own cold start, a later pod 1.05 times
-the warm restart, and a pod with manifests and no bundles 0.6 times the cold start.
+the warm restart, and a pod with manifests and no bundles 0.6 times the cold start. Every start has
+half of the cores, so that those which compile can run in pairs.
 """
 
 import functools
+import json
+import os
 import shutil
+import tomllib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.engine_pods import KERNELPKG, Start, new_home, start, summarise, write_model
+from benchmarks.engine_pods import (
+    KERNELPKG,
+    Start,
+    kernelpkg_output,
+    new_home,
+    start,
+    summarise,
+    write_model,
+)
 from benchmarks.engine_workloads import Workload
 from kernelpkg.settings import load_settings
 
@@ -17,23 +31,59 @@ PUSH_SECONDS = 20
 
 
 def compare(workload: Workload, work: Path, runs: int) -> bool:
-    def pod(registry: str, *flags: str, linger: float = 0) -> Start:
-        run = *KERNELPKG, "run", APP, "--registry", work / registry, "--shipped-tuning", "--json"
-        return start(workload, work, new_home(work), *run, *flags, "--", linger=linger)
+    def pod(*arguments: object, linger: float = 0) -> Start:
+        run = *KERNELPKG, "run", *arguments, "--shipped-tuning", "--json", "--"
+        return start(workload, work, new_home(work), *run, linger=linger)
 
-    write_model(work)
-    (work / "fleet").mkdir()
-    alone = functools.partial(start, workload, work, new_home(work))
-    rows: dict[str, list[Start]] = {"cold": [alone()], "warm restart": [], "a later pod": []}
-    until_pushed = 2 * load_settings().settle_time + PUSH_SECONDS  # to see late work, and its end
-    rows["the first pod"] = [pod("fleet", "--push", linger=until_pushed)]
+    alone = functools.partial(start, workload, work, work / "alone")
+    pushing = functools.partial(
+        pod, APP, "--registry", work / "fleet", "--push", "--key", work / "key"
+    )
+    if not (first := work / "first.json").exists():
+        write_model(work)
+        (work / "fleet").mkdir()
+        kernelpkg_output(work, work / "operator", "keygen", "key")
+        until_pushed = 2 * load_settings().settle_time + PUSH_SECONDS  # late work settles too
+        first.write_text(json.dumps(_on_halves(alone, lambda: pushing(linger=until_pushed))))
+    cold, first_pod = json.loads(first.read_text())
+
+    rows = {"cold": [cold], "the first pod": [first_pod], "warm restart": [], "a later pod": []}
     for _ in range(runs):
-        rows["warm restart"].append(alone())
-        rows["a later pod"].append(pod("fleet", "--push"))
+        rows["warm restart"] += _on_halves(alone)
+        rows["a later pod"] += _on_halves(pushing)
 
-    shutil.copytree(work / "fleet", work / "manifests")
-    for index in (work / "manifests/index").iterdir():
+    manifests, registry = _jit_manifests(work), _without_modules(work)
+    bare, cached = _on_halves(lambda: pod(*manifests), lambda: pod(APP, "--registry", registry))
+    rows |= {"manifests only": [bare], "and the caches": [cached]}
+    return summarise(rows, ["a later pod"])
+
+
+def _on_halves(*starts: Callable[[], Start]) -> list[Start]:
+    """Run one or two starts at once, each on its own half of the cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    half = len(cores) // 2
+
+    def pinned(position: int) -> Start:
+        os.sched_setaffinity(0, cores[position * half :][:half])  # this thread, and its children
+        return starts[position]()
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(pinned, range(len(starts))))
+
+
+def _jit_manifests(work: Path) -> list[Path]:
+    """Return the APP's manifests without its caches, which is what a new kind of GPU gets."""
+    download = "download-kernels", APP, "--registry", "fleet", "--json"
+    listed = kernelpkg_output(work, work / "operator", *download)
+    (version,) = (module for module in json.loads(listed)["modules"] if module["name"] == APP)
+    manifests = Path(version["path"]).glob("*/module.toml")
+    return [path for path in manifests if tomllib.loads(path.read_text())["kind"] != "files"]
+
+
+def _without_modules(work: Path) -> Path:
+    """Return a registry with the APP and none of its modules, as a patched header leaves it."""
+    registry = shutil.copytree(work / "fleet", work / "no-modules", dirs_exist_ok=True)
+    for index in (registry / "index").iterdir():
         if index.stem != APP:
             index.unlink()
-    rows["manifests only"] = [pod("manifests")]
-    return summarise(rows, ["a later pod"])
+    return registry

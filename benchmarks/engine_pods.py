@@ -35,6 +35,11 @@ def in_pod(home: Path) -> dict[str, str]:
     return os.environ | LOOPBACK_ONLY | own
 
 
+def kernelpkg_output(work: Path, home: Path, *arguments: str) -> str:
+    """Run a kernelpkg command in `work`, as the pod with this home, and return what it prints."""
+    return subprocess.check_output([*KERNELPKG, *arguments], env=in_pod(home), cwd=work, text=True)
+
+
 def without_compilers(work: Path) -> list[str]:
     """Return a command's prefix that leaves it every program on PATH but the build tools."""
     (programs := work / "programs").mkdir(exist_ok=True)
