@@ -9,7 +9,6 @@ import torch
 
 CALLS = 20  # in a graph, and twice as many in an eager burst
 ROUNDS = 7
-COLUMNS = 152064  # a vocabulary
 INPUT_SETS = 4  # calls take turns over these, so that only small inputs stay in L2
 
 Inputs = Sequence[tuple[Any, ...]]

@@ -1,19 +1,12 @@
 """Sorted top-k of a vocabulary, beside FlashInfer and torch."""
 
-import itertools
 from functools import partial
 
 import flashinfer
 import torch
 
-from benchmarks.ops.timing import (
-    COLUMNS,
-    INPUT_SETS,
-    copy_bandwidth,
-    measure,
-    print_header,
-    print_row,
-)
+from benchmarks.ops.logits import COLUMNS, top_k_cases
+from benchmarks.ops.timing import copy_bandwidth, measure, print_header, print_row
 from kernelpkg.ops import top_k
 
 
@@ -25,11 +18,7 @@ def main() -> None:
             *("rows", "k", "kernelpkg", "FlashInfer", "torch.topk"),
             *("x FlashInfer", "x torch", "reads"),
         )
-        for rows, k in itertools.product((1, 8, 64, 256), (8, 64, 1024)):
-            inputs = [
-                (torch.randn(rows, COLUMNS, device="cuda", dtype=dtype), k)
-                for _ in range(INPUT_SETS)
-            ]
+        for rows, k, inputs in top_k_cases(dtype):
             calls = top_k, partial(flashinfer.top_k, sorted=True), torch.topk
             assert all(torch.equal(call(*inputs[0])[0], top_k(*inputs[0])[0]) for call in calls)
             ours, peer, plain = measure(calls, inputs)

@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from benchmarks.ops.timing import COLUMNS, print_header, print_row
+from benchmarks.ops.logits import COLUMNS
+from benchmarks.ops.timing import print_header, print_row
 from kernelpkg.ops import top_k, topk, topk_plan, tune_top_k
 from kernelpkg.runtime.timing import time_cold
 
