@@ -107,7 +107,8 @@ def _serve(
     """Start a server, ask for greedy and then for sampled tokens, and stop it with SIGTERM."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    flags = [f"--{k.replace('_', '-')}{'' if v is True else f'={v}'}" for k, v in options.items()]
+    dashed = {name.replace("_", "-"): value for name, value in options.items()}
+    flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in dashed.items()]
     with launch("-m", *module, "--host=127.0.0.1", f"--port={port}", *flags) as process:
         try:
             while not _is_listening(port):
