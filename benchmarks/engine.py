@@ -12,7 +12,6 @@ import json
 import os
 import sys
 import threading
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from benchmarks import engine_fleet
 from benchmarks.engine_pods import (
     KERNELPKG,
     kernelpkg_output,
+    manifests_in,
     new_home,
     start,
     summarise,
@@ -31,10 +31,9 @@ from benchmarks.engine_workloads import WORKLOADS, Workload
 
 def modules_in(recording: Path) -> list[object]:
     """Return a recording's modules. A cache is named by its label, so that a pod downloads it."""
-    manifests = {path: tomllib.loads(path.read_text()) for path in recording.glob("*/module.toml")}
     return [
         f"{table['name']}=={table['version']}" if table["kind"] == "files" else path
-        for path, table in manifests.items()
+        for path, table in manifests_in(recording).items()
     ]
 
 

@@ -9,7 +9,6 @@ import functools
 import json
 import os
 import shutil
-import tomllib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +17,7 @@ from benchmarks.engine_pods import (
     KERNELPKG,
     Start,
     kernelpkg_output,
+    manifests_in,
     new_home,
     start,
     summarise,
@@ -76,8 +76,8 @@ def _jit_manifests(work: Path) -> list[Path]:
     download = "download-kernels", APP, "--registry", "fleet", "--json"
     listed = kernelpkg_output(work, work / "operator", *download)
     (version,) = (module for module in json.loads(listed)["modules"] if module["name"] == APP)
-    manifests = Path(version["path"]).glob("*/module.toml")
-    return [path for path in manifests if tomllib.loads(path.read_text())["kind"] != "files"]
+    manifests = manifests_in(Path(version["path"]))
+    return [path for path, table in manifests.items() if table["kind"] != "files"]
 
 
 def _without_modules(work: Path) -> Path:

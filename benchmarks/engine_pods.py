@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,10 @@ def in_pod(home: Path) -> dict[str, str]:
 def kernelpkg_output(work: Path, home: Path, *arguments: str) -> str:
     """Run a kernelpkg command in `work`, as the pod with this home, and return what it prints."""
     return subprocess.check_output([*KERNELPKG, *arguments], env=in_pod(home), cwd=work, text=True)
+
+
+def manifests_in(recording: Path) -> dict[Path, dict[str, Any]]:
+    return {path: tomllib.loads(path.read_text()) for path in recording.glob("*/module.toml")}
 
 
 def without_compilers(work: Path) -> list[str]:
