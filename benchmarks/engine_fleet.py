@@ -46,15 +46,16 @@ def compare(workload: Workload, work: Path, runs: int) -> bool:
         until_pushed = 2 * load_settings().settle_time + PUSH_SECONDS  # late work settles too
         first.write_text(json.dumps(_on_halves(alone, lambda: pushing(linger=until_pushed))))
     cold, first_pod = json.loads(first.read_text())
-
-    rows = {"cold": [cold], "the first pod": [first_pod], "warm restart": [], "a later pod": []}
-    for _ in range(runs):
-        rows["warm restart"] += _on_halves(alone)
-        rows["a later pod"] += _on_halves(pushing)
+    rows = {"cold": [cold], "the first pod": [first_pod]}
 
     manifests, registry = _jit_manifests(work), _without_modules(work)
     bare, cached = _on_halves(lambda: pod(*manifests), lambda: pod(APP, "--registry", registry))
     rows |= {"manifests only": [bare], "and the caches": [cached]}
+
+    rows |= {"warm restart": [], "a later pod": []}
+    for _ in range(runs):
+        rows["warm restart"] += _on_halves(alone)
+        rows["a later pod"] += _on_halves(pushing)
     return summarise(rows, ["a later pod"])
 
 
