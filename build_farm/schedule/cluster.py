@@ -93,6 +93,7 @@ class RayNode:
         cpus = int(self._offered["CPU"])
         memory = int(self._offered.get("memory", own.memory))
         self.resources = Resources(min(jobs or cpus, cpus), min(own.memory, memory))
+        self.most_tasks = self.resources.cpus
         return None
 
     def close(self) -> Any:

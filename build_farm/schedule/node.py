@@ -35,6 +35,7 @@ class Work(NamedTuple):
 class Node(Protocol):
     name: str
     resources: Resources
+    most_tasks: int  # more than its CPUs, if the last tasks of a build may share them
     toolchains: Sequence[Toolchain]
 
     async def run(self, work: Work) -> TaskResult: ...
@@ -44,6 +45,7 @@ class LocalNode(ExitStack):
     """This machine. Closing it kills every compiler, and then removes their folders.
 
     With `is_background`, tasks also wait for room in the budget that background builds share.
+    With `shares_cpus`, up to twice as many tasks as CPUs may run.
     """
 
     def __init__(
@@ -52,17 +54,19 @@ class LocalNode(ExitStack):
         toolchains: Sequence[Toolchain],
         jobs: int | None = None,
         is_background: bool = False,
+        shares_cpus: bool = False,
     ) -> None:
         super().__init__()
         self.name = "this machine"
         self.toolchains = toolchains
         cpus, memory = available()
         self.resources = Resources(jobs or cpus, memory)
+        self.most_tasks = self.resources.cpus * (2 if shares_cpus else 1)
         self._cache = cache
         self._is_background = is_background
         self._closed = Event()
         self._folder = self.enter_context(build_scratch(cache))
-        self._threads = self.enter_context(ThreadPoolExecutor(self.resources.cpus))
+        self._threads = self.enter_context(ThreadPoolExecutor(self.most_tasks))
         self._kill_fd = self.enter_context(kill_pipe())
         self._pool: WorkerPool | None = None
         self._reading = 0  # how many running tasks read sources
@@ -88,6 +92,7 @@ class LocalNode(ExitStack):
     def _run(self, work: Work, pool: WorkerPool | None) -> TaskResult:
         roots = work.checkout.view.roots if work.checkout else {}
         arguments = work.task, work.toolchain, roots, self._folder
-        budget = reserve_budget(self._cache, self.resources, work.memory, self._closed)
+        most = self.resources._replace(cpus=self.most_tasks)
+        budget = reserve_budget(self._cache, most, work.memory, self._closed)
         with budget if self._is_background else nullcontext():
             return (pool and pool.run(*arguments)) or run_task(*arguments, self._kill_fd)

@@ -66,11 +66,18 @@ class _NodeLoad:
     identities: frozenset[str]
     running: dict[int, Job] = field(default_factory=dict)  # by lane, a row of the trace
 
-    def has_room(self, job: Job) -> bool:
+    def has_cpu(self, waiting: int) -> bool:
+        """Return True if a CPU is idle, or if the node may take all the `waiting` jobs at once.
+
+        Ten equal jobs that share eight CPUs take 1.25 times as long as one. In turn, they take 2.
+        """
+        running = len(self.running)
+        return running < self.node.resources.cpus or running + waiting <= self.node.most_tasks
+
+    def has_memory(self, job: Job) -> bool:
         """Return True if `job` fits. An idle node takes any job, as an estimate may be wrong."""
-        cpus, memory = self.node.resources
         used = sum(other.cost.memory for other in self.running.values())
-        return not self.running or (len(self.running) < cpus and used + job.cost.memory <= memory)
+        return not self.running or used + job.cost.memory <= self.node.resources.memory
 
 
 class Scheduler:
@@ -165,7 +172,8 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._timer = None
         offered = frozenset[str]().union(*(load.identities for load in self._loads))
-        free = [load for load in self._loads if len(load.running) < load.node.resources.cpus]
+        waiting = len(self._waiting)
+        free = [load for load in self._loads if load.has_cpu(waiting)]
         for job, turn in self._waiting:
             if turn.done():
                 continue
@@ -173,11 +181,12 @@ class Scheduler:
                 hint = "start such a node and build again; the units that were finished are kept"
                 turn.set_exception(BuildError("no node that has its toolchain is left", hint))
             elif free and not (job.stage == Stage.COMPILE and self._preparing):
-                fitting = [f for f in free if job.toolchain in f.identities and f.has_room(job)]
+                fitting = [f for f in free if job.toolchain in f.identities and f.has_memory(job)]
                 if fitting:
                     load = min(fitting, key=lambda f: len(f.running) / f.node.resources.cpus)
                     turn.set_result((load, self._start(job, load)))
-                    if len(load.running) == load.node.resources.cpus:
+                    waiting -= 1
+                    if not load.has_cpu(waiting):
                         free.remove(load)
         self._waiting = [item for item in self._waiting if not item[1].done()]
 

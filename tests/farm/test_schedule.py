@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 import threading
 import weakref
@@ -19,8 +20,8 @@ from build_farm.toolchains.toolchain import Toolchain
 from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import BuildError
 from kernelpkg.settings import load_settings
-from tests.farm.kit import write
-from tests.support.program import start
+from tests.farm.kit import module, wrapped_gxx, write
+from tests.support.program import kernelpkg, start
 
 NEW, OLD = (Toolchain("nvcc", "", "", version) for version in ("13.0.1", "12.8.1"))
 
@@ -28,9 +29,9 @@ NEW, OLD = (Toolchain("nvcc", "", "", version) for version in ("13.0.1", "12.8.1
 class Machine:
     """A node whose jobs are names. It kills one that starts with more than `room` beside it."""
 
-    def __init__(self, cpus, memory, toolchains=(NEW,), room=99, is_lost=False):
+    def __init__(self, cpus, memory, toolchains=(NEW,), room=99, is_lost=False, most_tasks=0):
         self.name, self.resources, self.toolchains = "node", Resources(cpus, memory), toolchains
-        self.room, self.is_lost = room, is_lost
+        self.room, self.is_lost, self.most_tasks = room, is_lost, most_tasks or cpus
         self.running, self.crowds = set(), []
 
     async def run(self, name):
@@ -61,6 +62,44 @@ def test_longest_first_within_the_memory_and_an_oversized_job_still_runs():
     node = Machine(cpus=3, memory=10)
     run([node], a=(1, 2, NEW), b=(9, 6, NEW), c=(8, 6, NEW), d=(7, 2, NEW), e=(2, 99, NEW))
     assert node.crowds == ["b", "bd", "abd", "c", "e"]
+
+
+@pytest.mark.parametrize(
+    ("jobs", "memory", "crowds"),
+    [
+        ("abc", 9, ["a", "ab", "abc"]),
+        ("abcde", 9, ["a", "ab", "c", "cd", "cde"]),
+        ("abc", 2, ["a", "ab", "c"]),
+    ],
+)
+def test_the_last_jobs_share_the_cpus_if_they_fit_the_memory(jobs, memory, crowds):
+    node = Machine(cpus=2, memory=memory, most_tasks=4)
+    run([node], **dict.fromkeys(jobs, (1, 1, NEW)))
+    assert node.crowds == crowds
+
+
+@pytest.mark.parametrize(("generated", "patience", "most"), [(True, 300, 2), (False, 5, 1)])
+def test_only_the_units_of_a_jits_module_share_a_cpu(generated, patience, most, tmp_path):
+    meet = f"""
+case "$*" in -c*" "[ab].ii*)
+  touch {tmp_path}/running.$$
+  for _ in $(seq {patience}); do
+    ls {tmp_path}/running.* | wc -l >>{tmp_path}/seen
+    grep -q 2 {tmp_path}/seen && break || sleep 0.1
+  done
+  rm {tmp_path}/running.$$
+esac
+exec $GXX "$@"
+"""
+    files = {f"{name}.cc": f"int {name}() {{ return 1; }}\n" for name in "ab"}
+    folder = module(tmp_path / "m", files, kind="library", sources=[*files], generated=generated)
+    kernelpkg(
+        "prewarm",
+        folder,
+        env={"CXX": wrapped_gxx(tmp_path, meet)},
+        preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]),
+    )
+    assert max(map(int, (tmp_path / "seen").read_text().split())) == most
 
 
 def test_a_finished_job_leaves_its_span_and_none_of_its_data():
