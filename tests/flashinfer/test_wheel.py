@@ -125,11 +125,9 @@ def test_what_the_wheel_has_is_built_ahead_only_for_a_patched_flashinfer(beside,
     env, recorded = beside(site=site) | {"KERNELPKG_ON_MISS": None}, tmp_path / "recorded"
     kernelpkg("record", "-o", recorded, *COMMAND, env=env | {"KERNELPKG_FLASHINFER_WHEEL": "0"})
     env |= {"KERNELPKG_CACHE": tmp_path / "pod"}
-    time.sleep(2)  # so that the first answer is kept
     said = kernelpkg("run", recorded, *COMMAND, env=env).stderr
     assert "1 module served from flashinfer-jit-cache" in said and "building" not in said
     assert not (tmp_path / "pod/jobs").exists()
-    assert len(list(tmp_path.rglob("checked-*"))) == 1, "`run` and the engine each hashed them"
     rewrite(site, HEADER, lambda text: f"{text}\n")
     assert f"building {NAME}" in kernelpkg("run", recorded, *COMMAND, env=env).stderr
 

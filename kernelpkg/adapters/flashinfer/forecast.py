@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kernelpkg.adapters.flashinfer import installed, names, wheel
 from kernelpkg.adapters.flashinfer.pristine import why_not_pristine
+from kernelpkg.cache.layers import Cache
 from kernelpkg.errors import FormatError
 from kernelpkg.host.facts import package_folder, package_version
 from kernelpkg.model.arch import Arch
@@ -26,7 +27,8 @@ def forecast(sources: Sources, host: Host, settings: Settings) -> Sources | None
         arch = installed.compiled_arch(gpu, installed.cuda_version(settings.cuda))
         sources = sources._replace(manifest=manifest._replace(archs=(arch,)))
     if settings.flashinfer_wheel and _is_in_wheel(manifest.name, gpu):
-        return sources if wheel.why_other_flags() or _is_patched(settings) else None
+        notes = Cache(settings).folder("flashinfer")
+        return sources if wheel.why_other_flags() or _is_patched(notes) else None
     return sources
 
 
@@ -53,5 +55,5 @@ def _libraries() -> dict[str, list[Path]]:
 
 
 @functools.cache
-def _is_patched(settings: Settings) -> bool:
-    return why_not_pristine(settings) is not None
+def _is_patched(notes: Path) -> bool:
+    return why_not_pristine(notes) is not None

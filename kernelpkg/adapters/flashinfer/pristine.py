@@ -15,13 +15,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from kernelpkg.cache.layers import Cache
-from kernelpkg.errors import HostError
 from kernelpkg.files import write_atomically
 from kernelpkg.host.facts import package_folder
 from kernelpkg.jit.patching import imported_modules
 from kernelpkg.model import codec
-from kernelpkg.settings import Settings
 from kernelpkg.sources.hashing import Stamp, hash_source, stamp_of
 
 _DATA = "data/"
@@ -30,8 +27,8 @@ _SETTLED_NS = 2_000_000_000  # a newer file could change again, and keep its sta
 _THREADS = 8
 
 
-def why_not_pristine(settings: Settings) -> str | None:
-    """Return how FlashInfer differs from its release, or None. Answers are kept in the cache."""
+def why_not_pristine(notes: Path) -> str | None:
+    """Return how FlashInfer differs from its release, or None. Answers are kept in `notes`."""
     package = package_folder("flashinfer") or ""
     infos = list(Path(package).parent.glob("flashinfer_python-*.dist-info"))
     if len(infos) != 1 or not (released := _released(infos[0] / "RECORD")):
@@ -40,8 +37,8 @@ def why_not_pristine(settings: Settings) -> str | None:
         return "FlashInfer was installed from a path or URL, so it may be a build of other sources"
     try:
         change = _changed(package, _imported(), released)
-        change = change or _changed_data(package, released, Cache(settings).folder("flashinfer"))
-    except (OSError, HostError) as error:
+        change = change or _changed_data(package, released, notes)
+    except OSError as error:
         return f"FlashInfer's files cannot be checked: {error}"
     return f"FlashInfer's {change}" if change else None
 
@@ -100,6 +97,7 @@ def _changed_data(package: str, released: Mapping[str, str], notes: Path) -> str
     note = notes / f"checked-{codec.sha256(repr((stamps, expected)).encode())[:32]}"
     with suppress(FileNotFoundError):
         return note.read_text()
+    notes.mkdir(parents=True, exist_ok=True)
     with FileLock(notes / "checking.lock"), ThreadPoolExecutor(_THREADS) as pool:
         with suppress(FileNotFoundError):  # another rank was first
             return note.read_text()

@@ -148,7 +148,7 @@ def _problems(
     if spec and getattr(spec, _AS_GENERATED, None) != repr(spec):
         yield f"{spec.name} was made or changed outside FlashInfer's generators"
     yield _why_other_folders()
-    yield why_not_pristine(settings)
+    yield why_not_pristine(installed.part("jit.env").FLASHINFER_CACHE_DIR / "kernelpkg")
 
 
 def _why_unfit(library: Prebuilt, host: Host) -> str | None:
