@@ -73,9 +73,9 @@ def build_for_hosts(
     built: list[Entry | KernelpkgError] = []
     if cells := [item for item in plan if isinstance(item, Cell)]:
         warn_if_passed_over(toolchains)
-        # An engine stands still until a module of its JIT is built, so it needs no CPU itself.
-        are_jits = all(cell.sources.manifest.generated for cell in cells)
-        with LocalNode(cache, toolchains, is_background=True, shares_cpus=are_jits) as node:
+        # An engine cannot start without the modules that its JIT generates.
+        is_urgent = all(cell.sources.manifest.generated for cell in cells)
+        with LocalNode(cache, toolchains, is_background=True, shares_cpus=is_urgent) as node:
             results = build_cells(cells, BuildContext(cache, [node], retry_failed), ToCache(cache))
         built = [either for result in results if (either := result.error or result.entry)]
     return [built.pop(0) if isinstance(item, Cell) else item for item in plan]

@@ -1,7 +1,8 @@
 """Share one budget of CPUs and memory among all the background builds that use a cache.
 
 Each task writes a numbered ticket file, and runs once it fits beside the tasks with earlier
-tickets. A ticket is a heartbeat file, so that of a dead or stopped process does not count.
+tickets, by its own build's limits. A ticket is a heartbeat file, so that of a dead or stopped
+process does not count.
 """
 
 import time

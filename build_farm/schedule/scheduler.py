@@ -1,4 +1,4 @@
-"""Queue every task of a build, and start the longest first, within each node's CPUs and memory."""
+"""Queue every task of a build, and start the longest first, on a node that has room for it."""
 
 import asyncio
 import time
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from build_farm.compile.task_dir import TaskResult, Usage
 from build_farm.schedule.history import Cost
 from build_farm.schedule.node import Node, NodeLostError, Work
+from build_farm.schedule.sharing import is_sharing_faster
 from kernelpkg import log
 from kernelpkg.errors import BuildError
 from kernelpkg.model.sizes import format_size
@@ -45,6 +46,12 @@ class Job:
     started: float = 0
     most_beside: int = 0  # the most other jobs that ran on its node at one time
 
+    @property
+    def seconds_left(self) -> float:
+        """An estimate for a running job. One that is overdue needs half of its delay again."""
+        elapsed = time.monotonic() - self.started
+        return max(self.cost.seconds - elapsed, (elapsed - self.cost.seconds) / 2)
+
 
 class Span(NamedTuple):
     """One attempt at a job, for the trace. It does not refer to the job, which can be freed."""
@@ -66,13 +73,14 @@ class _NodeLoad:
     identities: frozenset[str]
     running: dict[int, Job] = field(default_factory=dict)  # by lane, a row of the trace
 
-    def has_cpu(self, waiting: int) -> bool:
-        """Return True if a CPU is idle, or if the node may take all the `waiting` jobs at once.
-
-        Ten equal jobs that share eight CPUs take 1.25 times as long as one. In turn, they take 2.
-        """
-        running = len(self.running)
-        return running < self.node.resources.cpus or running + waiting <= self.node.most_tasks
+    def slots(self, waiting: Sequence[Job]) -> int:
+        """Return how many jobs may run: one for each CPU, or all of them if that is faster."""
+        cpus, most = self.node.resources.cpus, self.node.most_tasks
+        if cpus < len(self.running) + len(waiting) <= most:
+            seconds = [job.seconds_left for job in self.running.values()]
+            if is_sharing_faster(seconds + [job.cost.seconds for job in waiting], cpus):
+                return most
+        return cpus
 
     def has_memory(self, job: Job) -> bool:
         """Return True if `job` fits. An idle node takes any job, as an estimate may be wrong."""
@@ -105,9 +113,7 @@ class Scheduler:
         if self._preparing or not self._loads:
             return None
         left = [job.cost.seconds for job, _ in self._waiting]
-        for job in self.running:
-            elapsed = time.monotonic() - job.started
-            left.append(max(job.cost.seconds - elapsed, (elapsed - job.cost.seconds) / 2))
+        left += (job.seconds_left for job in self.running)
         return max([*left, sum(left) / sum(load.node.resources.cpus for load in self._loads)])
 
     @contextmanager
@@ -172,8 +178,9 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._timer = None
         offered = frozenset[str]().union(*(load.identities for load in self._loads))
-        waiting = len(self._waiting)
-        free = [load for load in self._loads if load.has_cpu(waiting)]
+        waiting = [job for job, turn in self._waiting if not turn.done()]
+        slots = {load: load.slots(waiting) for load in self._loads}
+        free = [load for load in self._loads if len(load.running) < slots[load]]
         for job, turn in self._waiting:
             if turn.done():
                 continue
@@ -185,8 +192,7 @@ class Scheduler:
                 if fitting:
                     load = min(fitting, key=lambda f: len(f.running) / f.node.resources.cpus)
                     turn.set_result((load, self._start(job, load)))
-                    waiting -= 1
-                    if not load.has_cpu(waiting):
+                    if len(load.running) == slots[load]:
                         free.remove(load)
         self._waiting = [item for item in self._waiting if not item[1].done()]
 

@@ -8,9 +8,12 @@ import threading
 import weakref
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from build_farm.compile.failure import Failure
 from build_farm.compile.task_dir import TaskResult, Usage
+from build_farm.schedule import sharing
 from build_farm.schedule.budget import reserve_budget
 from build_farm.schedule.history import Cost
 from build_farm.schedule.node import NodeLostError
@@ -65,39 +68,51 @@ def test_longest_first_within_the_memory_and_an_oversized_job_still_runs():
 
 
 @pytest.mark.parametrize(
-    ("jobs", "memory", "crowds"),
+    ("seconds", "memory", "most"),
     [
-        ("abc", 9, ["a", "ab", "abc"]),
-        ("abcde", 9, ["a", "ab", "c", "cd", "cde"]),
-        ("abc", 2, ["a", "ab", "c"]),
+        ((60, 60, 60), 9, 3),
+        ((60, 60, 60, 60, 60), 9, 3),
+        ((60, 60, 60), 2, 2),
+        ((90, 30, 30), 9, 2),
     ],
 )
-def test_the_last_jobs_share_the_cpus_if_they_fit_the_memory(jobs, memory, crowds):
+def test_the_last_jobs_share_the_cpus_if_they_fit_and_none_is_much_longer(seconds, memory, most):
     node = Machine(cpus=2, memory=memory, most_tasks=4)
-    run([node], **dict.fromkeys(jobs, (1, 1, NEW)))
-    assert node.crowds == crowds
+    run([node], **{name: (s, 1, NEW) for name, s in zip("abcde", seconds, strict=False)})
+    assert node.crowds[:2] == ["a", "ab"] and max(map(len, node.crowds)) == most
 
 
-@pytest.mark.parametrize(("generated", "patience", "most"), [(True, 300, 2), (False, 5, 1)])
-def test_only_the_units_of_a_jits_module_share_a_cpu(generated, patience, most, tmp_path):
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=8), st.integers(1, 4))
+def test_the_time_of_shared_jobs_is_that_of_a_simulation(seconds, cpus):
+    left, clock = seconds, 0
+    while left:
+        clock += max(1, len(left) / cpus)
+        left = [length - 1 for length in left if length > 1]
+    assert sharing._all_at_once(seconds, cpus) == pytest.approx(clock)
+
+
+@pytest.mark.parametrize(("generated", "patience", "most"), [(True, 300, 3), (False, 5, 2)])
+def test_only_the_units_of_a_generated_module_share_the_cpus(generated, patience, most, tmp_path):
+    if available().cpus < 2:
+        pytest.skip("needs two CPUs")
     meet = f"""
-case "$*" in -c*" "[ab].ii*)
+case "$*" in -c*" "[abc].ii*)
   touch {tmp_path}/running.$$
   for _ in $(seq {patience}); do
     ls {tmp_path}/running.* | wc -l >>{tmp_path}/seen
-    grep -q 2 {tmp_path}/seen && break || sleep 0.1
+    grep -q 3 {tmp_path}/seen && break || sleep 0.1
   done
   rm {tmp_path}/running.$$
 esac
 exec $GXX "$@"
 """
-    files = {f"{name}.cc": f"int {name}() {{ return 1; }}\n" for name in "ab"}
+    files = {f"{name}.cc": f"int {name}() {{ return 1; }}\n" for name in "abc"}
     folder = module(tmp_path / "m", files, kind="library", sources=[*files], generated=generated)
     kernelpkg(
         "prewarm",
         folder,
         env={"CXX": wrapped_gxx(tmp_path, meet)},
-        preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]),
+        preexec_fn=lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2]),
     )
     assert max(map(int, (tmp_path / "seen").read_text().split())) == most
 
