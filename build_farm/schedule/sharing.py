@@ -1,7 +1,7 @@
 """Decide whether a build's last jobs should share the CPUs, or wait for one each. No I/O.
 
-Ten equal jobs that share eight CPUs take 1.25 times as long as one, and in turn twice as long.
-But sharing slows every job, so it loses if one is much longer than the rest.
+Ten equal jobs that share eight CPUs take at best 1.25 times as long as one, and in turn twice as
+long. But sharing slows every job, so it loses if one is much longer than the rest.
 """
 
 import heapq
