@@ -9,7 +9,6 @@ Each builds in a new cache, with the real command.
 """
 
 import argparse
-import heapq
 import itertools
 import json
 import os
@@ -26,6 +25,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from build_farm.schedule.resources import available
+from build_farm.schedule.sharing import time_in_turn
 from build_farm.toolchains.find import find_toolchains
 from build_farm.toolchains.toolchain import Need, choose
 from kernelpkg.cache.layers import Cache
@@ -134,10 +134,7 @@ def project(files: list[Path], units: int, targets: int) -> None:
     print(f"{len(measured)} measured units: longest {longest:.0f} s, others' mean", end=" ")
     print(f"{statistics.mean(usual):.0f} s; the matrix is {sum(matrix) / 3600:.0f} CPU-hours")
     for cores in (64, 1024):
-        ends = [0.0] * cores
-        for seconds in matrix:
-            heapq.heapreplace(ends, ends[0] + seconds)
-        print(f"projected on {cores} cores: {max(ends) / 60:.0f} minutes")
+        print(f"projected on {cores} cores: {time_in_turn(matrix, cores) / 60:.0f} minutes")
 
 
 def main() -> None:

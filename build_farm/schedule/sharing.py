@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 def is_sharing_faster(seconds: Sequence[float], cpus: int) -> bool:
     """Return True if jobs of these lengths end sooner all at once than in this order."""
-    return _all_at_once(seconds, cpus) < _in_turn(seconds, cpus)
+    return _all_at_once(seconds, cpus) < time_in_turn(seconds, cpus)
 
 
-def _in_turn(seconds: Sequence[float], cpus: int) -> float:
+def time_in_turn(seconds: Sequence[float], cpus: int) -> float:
+    """Return when the last job ends, if each in this order takes the first CPU that is free."""
     ends = [0.0] * cpus
     for length in seconds:
         heapq.heapreplace(ends, ends[0] + length)
