@@ -1,7 +1,7 @@
 """FlashInfer's real kernels, from bundles that were built with no GPU.
 
-Top-k compiles for a quarter of an hour. To skip the build, set TEST_FLASHINFER_REGISTRY to a
-registry that was made as `registry` below makes one.
+The build needs cuRAND's and cuBLAS's headers, and top-k compiles for a quarter of an hour. To skip
+it, set TEST_FLASHINFER_REGISTRY to a registry that was made as `registry` below makes one.
 """
 
 import os
