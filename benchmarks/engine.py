@@ -1,8 +1,8 @@
 """Time an engine from its launch to its first answers: cold, restarted, and in a new pod.
 
 Needs a GPU, and vLLM or SGLang in this Python. Goal: a new pod, which downloads from a signed
-registry, takes at most 1.05 times the warm restart. The cold start and the recording take minutes,
-so a second run in the folder reuses them.
+registry, takes at most 1.05 times the warm restart, and the recording 1.03 times the cold start.
+Those two take minutes, so a second run in the folder reuses them.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import json
 import os
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import engine_fleet
@@ -21,6 +20,7 @@ from benchmarks.engine_pods import (
     kernelpkg_output,
     manifests_in,
     new_home,
+    on_halves,
     start,
     summarise,
     without_compilers,
@@ -41,13 +41,14 @@ def prepare(workload: Workload, work: Path) -> None:
     """Run the cold start beside the recording, and publish the recording."""
     write_model(work)
     record = *KERNELPKG, "record", "--json", "-o", work / "recorded", "--"
-    with ThreadPoolExecutor() as pool:
-        cold = pool.submit(start, workload, work, work / "alone")
-        recording = start(workload, work, work / "recorder", *record)
+    cold, recording = on_halves(
+        lambda: start(workload, work, work / "alone"),
+        lambda: start(workload, work, work / "recorder", *record),
+    )
     run = functools.partial(kernelpkg_output, work, work / "recorder")
     key = run("keygen", "key").strip()
     run("build", "recorded", "--publish", "registry", "--key", "key")
-    results = {"cold": cold.result(), "recording": recording, "key": key}
+    results = {"cold": cold, "recording": recording, "key": key}
     (work / "prepared.json").write_text(json.dumps(results))
 
 

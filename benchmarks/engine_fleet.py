@@ -7,10 +7,7 @@ half of the cores, so that those which compile can run in pairs.
 
 import functools
 import json
-import os
 import shutil
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.engine_pods import (
@@ -19,6 +16,7 @@ from benchmarks.engine_pods import (
     kernelpkg_output,
     manifests_in,
     new_home,
+    on_halves,
     start,
     summarise,
     write_model,
@@ -44,32 +42,19 @@ def compare(workload: Workload, work: Path, runs: int) -> bool:
         (work / "fleet").mkdir()
         kernelpkg_output(work, work / "operator", "keygen", "key")
         until_pushed = 2 * load_settings().settle_time + PUSH_SECONDS  # late work settles too
-        first.write_text(json.dumps(_on_halves(alone, lambda: pushing(linger=until_pushed))))
+        first.write_text(json.dumps(on_halves(alone, lambda: pushing(linger=until_pushed))))
     cold, first_pod = json.loads(first.read_text())
     rows = {"cold": [cold], "the first pod": [first_pod]}
 
     manifests, registry = _jit_manifests(work), _without_modules(work)
-    bare, cached = _on_halves(lambda: pod(*manifests), lambda: pod(APP, "--registry", registry))
+    bare, cached = on_halves(lambda: pod(*manifests), lambda: pod(APP, "--registry", registry))
     rows |= {"manifests only": [bare], "and the caches": [cached]}
 
     rows |= {"warm restart": [], "a later pod": []}
     for _ in range(runs):
-        rows["warm restart"] += _on_halves(alone)
-        rows["a later pod"] += _on_halves(pushing)
+        rows["warm restart"] += on_halves(alone)
+        rows["a later pod"] += on_halves(pushing)
     return summarise(rows, ["a later pod"])
-
-
-def _on_halves(*starts: Callable[[], Start]) -> list[Start]:
-    """Run one or two starts at once, each on its own half of the cores."""
-    cores = sorted(os.sched_getaffinity(0))
-    half = len(cores) // 2
-
-    def pinned(position: int) -> Start:
-        os.sched_setaffinity(0, cores[position * half :][:half])  # this thread, and its children
-        return starts[position]()
-
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(pinned, range(len(starts))))
 
 
 def _jit_manifests(work: Path) -> list[Path]:

@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 import tomllib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +74,19 @@ def start(workload: Workload, work: Path, home: Path, *wrapper: object, linger: 
     seen = {key: result["report"].get(key) for key in ("warm", "work")} if wrapper else ""
     print(home.name, f"{ended - began:.1f} s", tokens, seen, flush=True)
     return result
+
+
+def on_halves(*starts: Callable[[], Start]) -> list[Start]:
+    """Run one or two starts at once, each on its own half of the cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    half = len(cores) // 2
+
+    def pinned(position: int) -> Start:
+        os.sched_setaffinity(0, cores[position * half :][:half])  # this thread, and its children
+        return starts[position]()
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(pinned, range(len(starts))))
 
 
 def summarise(rows: dict[str, list[Start]], warm_rows: list[str]) -> bool:
